@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import best_times, format_seconds, growth, race
 from tests.flops.reference import TRUTH, build, config_dict
-from toolkit._text import Table
+from toolkit._base.text import Table
 from toolkit.flops import ThroughputMeter, estimate_flops, trace_flops
 
 LLAMA = config_dict("llama-3-8b")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from toolkit._text import Table, format_bytes
+from toolkit._base.text import Table, format_bytes
 
 Call = Callable[[], object]
 

@@ -15,7 +15,7 @@ import torch
 from benchmarks.harness import growth, race
 from tests.hub.samples import sharded, write
 from tests.support.standin_hub import StandinHub
-from toolkit._text import Table
+from toolkit._base.text import Table
 from toolkit.hub import get_checkpoint_shard_files, load_checkpoint, open_checkpoint, read_headers, verify_checkpoint
 from toolkit.params import compare_parameters
 

@@ -9,7 +9,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from benchmarks.harness import best_times, format_seconds, growth, peak_memory, race
 from tests.flops.reference import config_dict
 from tests.memory import real
-from toolkit._text import Table, format_bytes
+from toolkit._base.text import Table, format_bytes
 from toolkit.memory import estimate_memory, largest_batch, measure_memory
 from toolkit.testing import CaptureStd
 

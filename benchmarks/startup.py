@@ -10,7 +10,7 @@ from pathlib import Path
 import toolkit
 from benchmarks.harness import best_times, format_seconds
 from tests.support.api import MODULES
-from toolkit._text import Table
+from toolkit._base.text import Table
 
 YARDSTICK = "import numpy, PIL.Image"
 CALLBACKS = {"toolkit.trainer", "toolkit.lightning"}  # these subclass their frameworks' classes, and so import torch

@@ -9,7 +9,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import format_seconds, growth, seconds_of
-from toolkit._text import Table
+from toolkit._base.text import Table
 from toolkit.flops import ThroughputMeter
 
 WARM_UP, STEPS = 30, 200

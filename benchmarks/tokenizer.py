@@ -9,7 +9,7 @@ import transformers
 from benchmarks.harness import growth, race
 from tests.support.models import tiny_llama
 from tests.support.tokenizers import word_tokenizer
-from toolkit._text import format_bytes
+from toolkit._base.text import format_bytes
 from toolkit.tokenizer import add_tokens, decode_generate_ids, encode_chat
 
 NEW_TOKENS = (f"<new{index}>" for index in itertools.count())

@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "toolkit"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-BACK_ENDS = sorted(path for path in (PACKAGE / "_backends").glob("*.py") if path.stem != "__init__")
+BACK_ENDS = sorted(path for path in (PACKAGE / "_backends").rglob("*.py") if path.stem != "__init__")
 FEATURES = {path.name for path in PACKAGE.iterdir() if (path / "__init__.py").exists() and path.name[0] != "_"}
 # A named tuple's methods are public, and the two hooks are `InitTrackerMeta`'s own protocol.
 PUBLIC_DESPITE_THE_UNDERSCORE = {"_asdict", "_fields", "_replace", "_pre_init", "_post_init"}

@@ -12,8 +12,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, cast
 
-from toolkit._backends.device_mesh import active_mesh
-from toolkit._imports import is_instance
+from toolkit._backends.torch.device_mesh import active_mesh
+from toolkit._base.imports import is_instance
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

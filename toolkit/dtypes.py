@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from toolkit._dtype_names import dtype_name
+from toolkit._base.dtype_names import dtype_name
 
 if TYPE_CHECKING:
     import numpy as np

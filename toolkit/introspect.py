@@ -10,7 +10,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from toolkit._imports import is_module
+from toolkit._base.imports import is_module
 
 __all__ = [
     "InitTrackerMeta",

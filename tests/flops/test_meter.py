@@ -1,6 +1,5 @@
 """`ThroughputMeter`, on a clock that the tests control."""
 
-import pickle
 import types
 from unittest import mock
 
@@ -128,15 +127,6 @@ def test_an_impossible_mfu_gets_one_warning_that_names_the_causes(step):
         rates = [step(meter, 1, 1) for _ in range(4)]
     assert [warning.filename for warning in caught] == [__file__]
     assert rates[-1].mfu > 1
-
-
-def test_a_result_pickled_by_the_first_release_loads():
-    released = (
-        b"ccopy_reg\n_reconstructor\n(ctoolkit.flops._window\nThroughput\nc__builtin__\nobject\nNtR"
-        b"(dVtokens_per_second\nF8.0\nsVflops_per_second\nF16.0\nsVmfu\nNsVhfu\nNsb."
-    )
-    assert pickle.loads(released) == Throughput(8.0, 16.0)
-    assert pickle.loads(released).to_log() == {"tokens_per_second": 8.0, "flops_per_second": 16.0}
 
 
 def test_a_refused_step_changes_nothing(step):

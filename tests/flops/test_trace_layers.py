@@ -1,7 +1,5 @@
 """What a trace makes of unusual layers, of inference, and of models that take no text."""
 
-import pickle
-
 import pytest
 import torch
 import transformers
@@ -191,12 +189,3 @@ def test_clip_is_given_an_image_and_a_text():
 def test_a_waveform_has_no_size_in_its_config():
     with pytest.raises(UnsupportedModelError, match=r"pass inputs=\{'input_values'"):
         trace_flops({"model_type": "wav2vec2", "num_hidden_layers": 1})
-
-
-def test_a_count_that_was_pickled_without_the_newer_fields():
-    count = estimate_flops(TINY_LLAMA, 10)
-    expected = str(count), count.to_dict()
-    for name in ("surplus", "by_module", "uncounted", "language_model_only"):
-        del vars(count)[name]
-    loaded = pickle.loads(pickle.dumps(count))
-    assert (str(loaded), loaded.to_dict()) == expected

@@ -14,7 +14,8 @@ import torch
 
 from tests.support.models import loss_of, tiny_llama
 from toolkit.hub import open_checkpoint, read_headers
-from toolkit.params import _compare, compare_parameters
+from toolkit.params import compare_parameters
+from toolkit.params._diff import compare as _compare
 
 
 def row_of(before, after):

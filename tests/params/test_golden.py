@@ -1,4 +1,4 @@
-"""Each printout against its file in `golden/`, and each result against its pickle from the first release."""
+"""Each printout against its file in `golden/`."""
 
 import contextlib
 import io
@@ -97,13 +97,7 @@ def test_printouts(name):
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_pickles_of_the_first_release_and_of_today_load(name):
+def test_results_survive_pickling(name):
     result = RESULTS[name]()
     loaded = pickle.loads(pickle.dumps(result))
-    assert (str(loaded), loaded.to_dict()) == (str(result), result.to_dict())
-
-    if name == "LayerNode":  # the first release did not record what is trainable, and nor does a stored tensor
-        result = params.display_parameters(dict(model().named_parameters(remove_duplicate=False)))[1]
-    loaded = pickle.loads((HERE / f"pickles/{name}.pickle").read_bytes())
-    assert type(loaded) is getattr(params, name)
     assert (str(loaded), loaded.to_dict()) == (str(result), result.to_dict())

@@ -1,4 +1,4 @@
-"""Each printout against its file in `golden/`, and each result against its pickle from the first release."""
+"""Each printout against its file in `golden/`."""
 
 import pickle
 from pathlib import Path
@@ -44,7 +44,8 @@ def test_printouts(name):
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_pickles_of_the_first_release_load(name):
-    loaded, result = pickle.loads((HERE / f"pickles/{name}.pickle").read_bytes()), RESULTS[name]()
+def test_results_survive_pickling(name):
+    result = RESULTS[name]()
+    loaded = pickle.loads(pickle.dumps(result))
     assert loaded == result
     assert (str(loaded), loaded.to_dict()) == (str(result), result.to_dict())

@@ -7,8 +7,8 @@ from typing import Any
 
 from toolkit._architecture.renamed import foreign_keys, type_of_named_class
 from toolkit._architecture.values import named_class
-from toolkit._imports import is_module
-from toolkit._text import abridge
+from toolkit._base.imports import is_module
+from toolkit._base.text import abridge
 
 # The shape of each argument of some diffusers models. A string stands for the config's value of that key.
 _DIFFUSERS_INPUTS: dict[str, dict[str, tuple[int | str, ...]]] = {

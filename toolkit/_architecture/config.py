@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from toolkit._architecture.advice import how_to_trace_diffusers
 from toolkit._architecture.renamed import under_own_type
 from toolkit._architecture.values import MAX_SIZE, invalid_value
-from toolkit._imports import is_config, is_module, transformers_class, transformers_in
-from toolkit._json import parse_object
+from toolkit._base.imports import is_config, is_module, transformers_class, transformers_in
+from toolkit._base.json import parse_object
 from toolkit.errors import MissingFileError, UnsupportedModelError
 
 if TYPE_CHECKING:

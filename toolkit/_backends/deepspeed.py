@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
-from toolkit._imports import is_instance
+from toolkit._base.imports import is_instance
 
 if TYPE_CHECKING:
     from torch import Tensor

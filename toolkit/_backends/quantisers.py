@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toolkit._imports import is_tensor
+from toolkit._base.imports import is_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from toolkit._imports import is_config
+from toolkit._base.imports import is_config
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from toolkit._imports import is_instance
+from toolkit._base.imports import is_instance
 
 if TYPE_CHECKING:
     from torch.nn import Module

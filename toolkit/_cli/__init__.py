@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from toolkit import __version__
+from toolkit._base.text import encodable, printable
 from toolkit._cli import diff, flops, memory, params, verify
 from toolkit._cli.common import Answer, Status, in_the_commands_terms
-from toolkit._text import encodable, printable
 from toolkit.errors import ToolkitError
 
 _PROGRAM = "training-toolkit"

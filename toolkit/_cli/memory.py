@@ -5,9 +5,9 @@ import sys
 from typing import Any, NamedTuple
 
 from toolkit import memory
+from toolkit._base.text import Table, format_bytes
 from toolkit._cli.building import building_a_model
 from toolkit._cli.common import Answer, add_model_arguments, config_path
-from toolkit._text import Table, format_bytes
 from toolkit.errors import ToolkitError
 
 SUMMARY = "whether training fits on a device, and the largest batch that does"

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit import flops, hub, params
-from toolkit._checkpoint_errors import NoWeightsError
+from toolkit._base.checkpoint_errors import NoWeightsError
+from toolkit._base.json import parse_object
+from toolkit._base.text import printable
 from toolkit._cli.common import Answer, add_checkpoint_arguments, config_path, names_a_config
-from toolkit._json import parse_object
-from toolkit._text import printable
 from toolkit.errors import MissingFileError, UnsupportedModelError
 from toolkit.testing import CaptureStd
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeAlias
 
-from toolkit._checks import as_integer
+from toolkit._base.arguments import as_integer
 
 if TYPE_CHECKING:
     from torch.nn import Module

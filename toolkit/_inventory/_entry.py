@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from toolkit._backends import deepspeed, fsdp
-from toolkit._backends.dtensor import DTensorShard
-from toolkit._backends.torch_nn import components, storage_id
-from toolkit._dtype_names import dtype_name
-from toolkit._imports import is_dtensor
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import fsdp
+from toolkit._backends.torch.dtensor import DTensorShard
+from toolkit._backends.torch.nn import components, storage_id
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.imports import is_dtensor
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from toolkit._backends.torch_nn import own_children, own_parameters
+from toolkit._backends.torch.nn import own_children, own_parameters
 
 if TYPE_CHECKING:
     from torch.nn import Module

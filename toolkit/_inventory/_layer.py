@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from toolkit._imports import is_tensor
+from toolkit._base.imports import is_tensor
 from toolkit._inventory._declared import Shape, declared_shape
 from toolkit._inventory._entry import Entry, empty_entry, entry_for
 

@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from toolkit._backends import quantisers, torch_ao
-from toolkit._backends.torch_nn import components
-from toolkit._dtype_names import dtype_name
+from toolkit._backends import quantisers
+from toolkit._backends.torch import ao
+from toolkit._backends.torch.nn import components
+from toolkit._base.dtype_names import dtype_name
 from toolkit._inventory._declared import Shape, declared_expert_shapes
 from toolkit._inventory._entry import Entry, stored_bytes
 from toolkit._inventory._layer import Layer
@@ -86,7 +87,7 @@ def _hqq(layer: Layer) -> None:
 
 
 def _torch_ao(layer: Layer) -> None:
-    for key, tensor in torch_ao.hidden_weights(layer.module).items():
+    for key, tensor in ao.hidden_weights(layer.module).items():
         entry = layer.add_hidden(key, dtype_name(tensor.dtype), stored_bytes(tensor))
         entry.unpack(tuple(tensor.shape), entry.dtype)
         layer.covers_children = True
@@ -203,7 +204,7 @@ PACKINGS = (
     _scales_without_codes,
 )
 # A module whose parameters are all plain floats needs none of those, unless it has one of these attributes.
-MODULE_MARKS = quantisers.MODULE_MARKS | torch_ao.MODULE_MARKS | {"quantization_scheme", "down_proj"}
+MODULE_MARKS = quantisers.MODULE_MARKS | ao.MODULE_MARKS | {"quantization_scheme", "down_proj"}
 
 
 def _unpack_with_state(entry: Entry, state: quantisers.QuantState) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from toolkit._backends.torch_nn import components, storage_id
+from toolkit._backends.torch.nn import components, storage_id
 from toolkit._inventory._entry import Entry, stored_bytes
 
 if TYPE_CHECKING:

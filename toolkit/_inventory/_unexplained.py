@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from toolkit._backends import torch_ao
-from toolkit._backends.torch_nn import own_children, own_parameters
-from toolkit._imports import is_tensor
+from toolkit._backends.torch import ao
+from toolkit._backends.torch.nn import own_children, own_parameters
+from toolkit._base.imports import is_tensor
 from toolkit._inventory._declared import Shape, declared_expert_shapes, declared_shape
 from toolkit._inventory._layer import Layer
 from toolkit._inventory._packing import is_codes, may_be_packed
@@ -24,7 +24,7 @@ def flag_unexplained(layer: Layer) -> None:
         _check_weight(layer, layer.shape)
     for key, shape in declared_expert_shapes(layer.module).items():
         _check_experts(layer, key, shape)
-    for key in torch_ao.OPAQUE_KEYS.intersection(vars(layer.module)):
+    for key in ao.OPAQUE_KEYS.intersection(vars(layer.module)):
         if not layer.covers_children:
             _flag(layer, key)
     # Any codes that are left belong to no declared shape, so nothing says how many weights they hold.

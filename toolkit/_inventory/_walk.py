@@ -13,11 +13,12 @@ from collections.abc import Hashable, Mapping
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from toolkit._backends import deepspeed, fsdp
-from toolkit._backends.torch_nn import own_buffers, own_children, own_parameters, quick_storage_id
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import fsdp
+from toolkit._backends.torch.nn import own_buffers, own_children, own_parameters, quick_storage_id
 from toolkit._backends.wrappers import WRAPPER_KEYS, is_wrapper
-from toolkit._dtype_names import dtype_name
-from toolkit._imports import is_module, is_tensor
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.imports import is_module, is_tensor
 from toolkit._inventory import _packing
 from toolkit._inventory._declared import DECLARING_KEYS, Shape
 from toolkit._inventory._entry import Entry, Inventory, entry_for, named_entry

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import tree_leaves
+from toolkit._backends.torch.dispatch import tree_leaves
 
 
 class Call(NamedTuple):

@@ -23,8 +23,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from toolkit._backends.torch_dispatch import is_inside_checkpoint, tree_flatten, tree_unflatten
-from toolkit._backends.torch_nn import count_forward_hooks
+from toolkit._backends.torch.dispatch import is_inside_checkpoint, tree_flatten, tree_unflatten
+from toolkit._backends.torch.nn import count_forward_hooks
 from toolkit._tracing.layers import (
     Settings,
     has_settings,

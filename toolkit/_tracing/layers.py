@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Sequential
 
-from toolkit._backends.torch_nn import own_buffers, own_children, own_parameters
-from toolkit._imports import is_config
+from toolkit._backends.torch.nn import own_buffers, own_children, own_parameters
+from toolkit._base.imports import is_config
 
 # The attributes that a layer's forward pass read, by the position of their module in `layer.modules()` and their name.
 Settings = dict[tuple[int, str], Any]

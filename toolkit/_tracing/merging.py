@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 from torch.nn import Module
 
-from toolkit._backends.torch_nn import count_forward_hooks
+from toolkit._backends.torch.nn import count_forward_hooks
 from toolkit._tracing.layers import Settings, all_settings, containers_of_stacks, has_settings, structure
 
 

@@ -11,8 +11,8 @@ from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 
 from toolkit._architecture.values import has_own_output_matrix, named_class
-from toolkit._backends.module_copies import copy_without_parameters, put_parameter
-from toolkit._backends.torch_nn import own_buffers, own_children
+from toolkit._backends.torch.module_copies import copy_without_parameters, put_parameter
+from toolkit._backends.torch.nn import own_buffers, own_children
 from toolkit._backends.transformers import constructor_of, default_constructor, set_attention
 from toolkit._backends.wrappers import CHECKPOINTED, WRAPPER_KEYS, child_prefix, unwrapped
 from toolkit._inventory import Entry, Inventory

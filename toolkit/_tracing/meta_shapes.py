@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit._backends.torch_dispatch import TorchDispatchMode, writes_in_place
+from toolkit._backends.torch.dispatch import TorchDispatchMode, writes_in_place
 
 
 class RememberedShapes(TorchDispatchMode):

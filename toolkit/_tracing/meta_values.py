@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from toolkit._backends.torch_dispatch import TorchDispatchMode, tree_leaves, tree_map_only, writes_in_place
-from toolkit._backends.torch_nn import storage_id
+from toolkit._backends.torch.dispatch import TorchDispatchMode, tree_leaves, tree_map_only, writes_in_place
+from toolkit._backends.torch.nn import storage_id
 
 _MOST_ELEMENTS = 2**24  # larger tensors stay unknown, or a mask over a long sequence would cost real memory
 _MOST_DEFERRED_ELEMENTS = 2**26  # enough for a batch of tiled images

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from toolkit._backends.torch_dispatch import (
+from toolkit._backends.torch.dispatch import (
     GROUPED_MATMULS,
     TorchDispatchMode,
     WrapperTensor,
@@ -21,7 +21,7 @@ from toolkit._backends.torch_dispatch import (
     tree_leaves,
     tree_map_only,
 )
-from toolkit._backends.torch_nn import own_buffers, own_parameters
+from toolkit._backends.torch.nn import own_buffers, own_parameters
 
 aten = torch.ops.aten
 

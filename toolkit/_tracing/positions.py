@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch.nn import Module
 
 from toolkit._architecture.positions import beyond_positions
-from toolkit._imports import transformers_in
+from toolkit._base.imports import transformers_in
 from toolkit.errors import UnsupportedModelError
 
 

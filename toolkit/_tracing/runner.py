@@ -16,11 +16,11 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module
 
 from toolkit._backends.deepspeed import Zero2Shard
-from toolkit._backends.torch_dispatch import tree_leaves, tree_map_only
+from toolkit._backends.torch.dispatch import tree_leaves, tree_map_only
 from toolkit._backends.transformers import autocast_allowed_on_meta
 from toolkit._backends.wrappers import COMPILED, DATA_PARALLEL, unwrapped
+from toolkit._base.text import printable
 from toolkit._inventory import Inventory, inventory
-from toolkit._text import printable
 from toolkit._tracing.calls import Call
 from toolkit._tracing.meta_models import StandIn, build_from_values, unsharded_twin
 from toolkit._tracing.meta_shapes import RememberedShapes

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from toolkit._imports import is_config, transformers_in
+from toolkit._base.imports import is_config, transformers_in
 from toolkit._tracing.calls import Call, token_call
 from toolkit.errors import UnsupportedModelError
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from toolkit._backends.torch_dispatch import is_compiler_loaded
-from toolkit._backends.torch_nn import own_buffers, own_parameters
+from toolkit._backends.torch.dispatch import is_compiler_loaded
+from toolkit._backends.torch.nn import own_buffers, own_parameters
 from toolkit._backends.transformers import configs_in, use_visible_kernels
 from toolkit._backends.triton import no_launches_on_meta
 from toolkit._tracing.layer_drop import turn_off_layer_drop

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from toolkit._checks import check_integer
+from toolkit._base.arguments import check_integer
 
 
 def document_lengths(seq_len: Any) -> list[int]:

@@ -2,7 +2,7 @@
 
 import warnings
 
-from toolkit._checks import check_number
+from toolkit._base.arguments import check_number
 
 
 def calculate_llm_per_token_flops(

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from toolkit._results import TabularResult
-from toolkit._text import Table, abridge, counted
+from toolkit._base.results import TabularResult
+from toolkit._base.text import Table, abridge, counted
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,6 @@ class FlopCount(TabularResult):
     """In a trace, the modules that have a weight matrix and ran, but whose work could not be seen."""
     language_model_only: bool = False
     """Whether the model also takes images or sound, whose towers are not in the FLOPs."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle may be older than `by_module`, which unlike the other new fields has no default on the class.
-        vars(self).update({"by_module": {}} | state)
 
     @property
     def total(self) -> int:

@@ -15,7 +15,7 @@ from toolkit._architecture.layers import tally
 from toolkit._architecture.multimodal import language_model
 from toolkit._architecture.positions import beyond_positions
 from toolkit._architecture.values import NoFormulaError
-from toolkit._imports import is_module
+from toolkit._base.imports import is_module
 from toolkit._inventory import inventory
 from toolkit.errors import UnsupportedModelError
 from toolkit.flops._arguments import document_lengths

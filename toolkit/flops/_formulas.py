@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from toolkit._backends.torch_dispatch import (
+from toolkit._backends.torch.dispatch import (
     FLOAT8_MATMUL,
     FUSED_ATTENTION,
     GROUPED_MATMULS,

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
-from toolkit._checks import check_integer, check_number
+from toolkit._base.arguments import check_integer, check_number
+from toolkit._base.imports import is_module
 from toolkit._devices import device_name
-from toolkit._imports import is_module
 from toolkit.errors import TrainingWarning, UnknownDeviceError
 from toolkit.flops._count import FlopCount
 from toolkit.flops._peaks import peak_flops

@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList
 
-from toolkit._backends.torch_dispatch import tree_leaves
-from toolkit._backends.torch_kernels import next_node_number, nodes_behind, number_of
-from toolkit._imports import is_dtensor
+from toolkit._backends.torch.dispatch import tree_leaves
+from toolkit._backends.torch.kernels import next_node_number, nodes_behind, number_of
+from toolkit._base.imports import is_dtensor
 from toolkit._inventory import Entry, experts_in, inventory
 
 ALL = Fraction(1)

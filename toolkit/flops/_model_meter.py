@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from toolkit._checks import check_integer
-from toolkit._imports import is_dtensor, transformers_in
+from toolkit._base.arguments import check_integer
+from toolkit._base.imports import is_dtensor, transformers_in
 from toolkit.errors import UnknownDeviceError
 from toolkit.flops._meter import ThroughputMeter
 from toolkit.flops._watching.peak import peak_of

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from toolkit._checks import check_number
+from toolkit._base.arguments import check_number
+from toolkit._base.dtype_names import dtype_name
 from toolkit._devices import Peaks, device_name, measured_cpu_rate, recorded_peaks
-from toolkit._dtype_names import dtype_name
 from toolkit.errors import UnknownDeviceError
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from toolkit._architecture.families import read_layers
 from toolkit._architecture.layers import PARTS
 from toolkit._architecture.multimodal import language_model
 from toolkit._architecture.positions import beyond_positions
-from toolkit._imports import is_module
+from toolkit._base.imports import is_module
 from toolkit.errors import UnsupportedModelError
 from toolkit.flops._arguments import document_lengths
 from toolkit.flops._count import FlopCount

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from toolkit._results import Result
+from toolkit._base.results import Result
 
 if TYPE_CHECKING:
     import torch

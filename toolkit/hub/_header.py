@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from toolkit._results import Result
+from toolkit._base.results import Result
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit._text import abridge, printable
+from toolkit._base.text import abridge, printable
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats import parse_saved_json, refuse_placeholder
 from toolkit.hub._paths import contained_name

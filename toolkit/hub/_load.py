@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from toolkit._checks import check_integer
-from toolkit._text import abridge, encodable
+from toolkit._base.arguments import check_integer
+from toolkit._base.text import abridge, encodable
 from toolkit.errors import CorruptFileError
 from toolkit.hub._checkpoint import Checkpoint, find_checkpoint, open_source_of
 from toolkit.hub._checkpoint.shards import Shard

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import MissingFileError
 from toolkit.hub._checkpoint import Checkpoint, find_checkpoint, open_source_of
 from toolkit.hub._header import TensorHeader, total_bytes

@@ -2,7 +2,7 @@
 
 import numbers
 
-from toolkit._sizes import parse_bytes
+from toolkit._base.sizes import parse_bytes
 
 
 def convert_file_size_to_int(size: int | float | str) -> int:

@@ -3,9 +3,9 @@
 import contextlib
 from dataclasses import dataclass
 
-from toolkit._checkpoint_errors import SeveralCheckpointsError, ZeroCheckpointError
-from toolkit._results import TabularResult
-from toolkit._text import Table, counted, format_bytes, printable
+from toolkit._base.checkpoint_errors import SeveralCheckpointsError, ZeroCheckpointError
+from toolkit._base.results import TabularResult
+from toolkit._base.text import Table, counted, format_bytes, printable
 from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._audit.findings import Findings
 from toolkit.hub._audit.folder import FolderCheck

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from toolkit._checks import check_factor, check_integer
+from toolkit._base.arguments import check_factor, check_integer
 from toolkit.lightning._callback import Callback
 from toolkit.params import GradientMonitor
 

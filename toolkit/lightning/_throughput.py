@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from toolkit._checks import check_integer, check_number
+from toolkit._base.arguments import check_integer, check_number
 from toolkit.flops import ThroughputMeter
 from toolkit.lightning._callback import Callback
 

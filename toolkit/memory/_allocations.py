@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import TorchDispatchMode, tree_leaves
-from toolkit._backends.torch_nn import is_view, storage_id
+from toolkit._backends.torch.dispatch import TorchDispatchMode, tree_leaves
+from toolkit._backends.torch.nn import is_view, storage_id
 from toolkit._tracing.folding import Span
 from toolkit._tracing.phantoms import Phantom
 

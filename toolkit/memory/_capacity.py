@@ -3,9 +3,9 @@
 import re
 from typing import Any, NamedTuple
 
-from toolkit._checks import check_number
+from toolkit._base.arguments import check_number
+from toolkit._base.sizes import parse_bytes
 from toolkit._devices import capacity_of, device_name
-from toolkit._sizes import parse_bytes
 
 # docs/memory.md has the measurements behind these two.
 CONTEXT = 2 * 2**30  # the driver's context and kernels, cuBLAS's workspaces, and the slack of even a small run

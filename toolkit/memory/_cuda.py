@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from toolkit._backends.torch_dispatch import tree_map_only
+from toolkit._backends.torch.dispatch import tree_map_only
 from toolkit.errors import UnsupportedModelError
 
 _HALVES = (torch.float16, torch.bfloat16)

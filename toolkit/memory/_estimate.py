@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Unpack
 
 from toolkit._architecture.config import ConfigLike, load_config
-from toolkit._checks import check_integer
-from toolkit._imports import is_module
+from toolkit._base.arguments import check_integer
+from toolkit._base.imports import is_module
 from toolkit.memory._result import MemoryEstimate
 from toolkit.memory._search import largest_that_fits
 from toolkit.memory._setup import Run, Setup, checked

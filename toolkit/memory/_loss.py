@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._imports import transformers_class, transformers_in
+from toolkit._base.imports import transformers_class, transformers_in
 from toolkit._tracing.calls import Call, token_call
 from toolkit._tracing.runner import call_model
 from toolkit.memory._cuda import autocast

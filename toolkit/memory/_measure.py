@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from toolkit._backends.torch_profiler import cpu_allocations, is_profiling
-from toolkit._text import format_bytes
+from toolkit._backends.torch.profiler import cpu_allocations, is_profiling
+from toolkit._base.text import format_bytes
 
 if TYPE_CHECKING:
     import torch

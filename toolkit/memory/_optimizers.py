@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import SGD, AdamW, Optimizer
 
-from toolkit._backends.torch_dispatch import READ_SCALAR, tree_leaves
+from toolkit._backends.torch.dispatch import READ_SCALAR, tree_leaves
 from toolkit._tracing.meta_shapes import RememberedShapes
 from toolkit._tracing.phantoms import Phantom, PhantomsOnly, phantom
 from toolkit._tracing.runner import explained

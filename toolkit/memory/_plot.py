@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from toolkit._text import format_bytes, printable
+from toolkit._base.text import format_bytes, printable
 from toolkit.memory._result import Moment
 
 if TYPE_CHECKING:

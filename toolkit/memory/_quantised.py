@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._imports import is_instance, transformers_in
+from toolkit._base.imports import is_instance, transformers_in
 from toolkit.memory._cuda import autocast
 from toolkit.memory._setup import Quantize
 

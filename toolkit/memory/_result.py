@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toolkit._results import TabularResult
-from toolkit._text import Table, format_bytes
+from toolkit._base.results import TabularResult
+from toolkit._base.text import Table, format_bytes
 from toolkit.memory._capacity import CONTEXT, SLACK
 
 if TYPE_CHECKING:

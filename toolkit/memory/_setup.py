@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, get_args
 
-from toolkit._checks import as_integer, check_integer
-from toolkit._imports import is_instance
+from toolkit._base.arguments import as_integer, check_integer
+from toolkit._base.imports import is_instance
 from toolkit.memory._capacity import Device, find_device
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from toolkit._imports import transformers_in
+from toolkit._base.imports import transformers_in
 from toolkit.memory._allocations import GradientReady
 from toolkit.memory._setup import Run
 from toolkit.memory._subject import Subject

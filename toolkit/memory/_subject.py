@@ -14,9 +14,9 @@ from torch.nn import Module, ModuleList
 
 from toolkit._backends import transformers as kernels
 from toolkit._backends.quantisers import is_bitsandbytes
-from toolkit._backends.torch_nn import own_buffers, own_parameters
+from toolkit._backends.torch.nn import own_buffers, own_parameters
 from toolkit._backends.wrappers import modules_by_prefix
-from toolkit._imports import is_config, is_instance, transformers_in
+from toolkit._base.imports import is_config, is_instance, transformers_in
 from toolkit._inventory import Inventory
 from toolkit._tracing.layers import stacks_in
 from toolkit._tracing.merging import merge_equal_layers

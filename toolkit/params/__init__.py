@@ -5,18 +5,18 @@
 trainable params: 8 || all params: 8 || trainable%: 100.0000
 """
 
-from toolkit.params._compare import compare_parameters
-from toolkit.params._comparison import DiffRow, ParameterDiff
-from toolkit.params._count import ParameterCount, count_parameters, print_trainable_params
+from toolkit.params._diff.compare import compare_parameters
+from toolkit.params._diff.result import DiffRow, ParameterDiff
 from toolkit.params._gradients import GradientReport, GradientRow, gradient_report
 from toolkit.params._health.monitor import GradientMonitor
 from toolkit.params._health.nonfinite import find_nonfinite
 from toolkit.params._initializer import initializer_builder
 from toolkit.params._patterns import pretty_print_trainable_parameters
-from toolkit.params._summary import summary
+from toolkit.params._structure.count import ParameterCount, count_parameters, print_trainable_params
+from toolkit.params._structure.summary import summary
+from toolkit.params._structure.tree import LayerNode, display_parameters
 from toolkit.params._trainable.freezing import freeze, unfreeze
 from toolkit.params._trainable.optimizers import OptimizerGroup, OptimizerReport, optimizer_report
-from toolkit.params._tree import LayerNode, display_parameters
 
 __all__ = [
     "DiffRow",

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from toolkit._backends.deepspeed import loss_scale
-from toolkit._backends.torch_amp import has_unscaled
-from toolkit._imports import default_group, is_instance
+from toolkit._backends.torch.amp import has_unscaled
+from toolkit._base.imports import default_group, is_instance
+from toolkit._base.results import Result, TabularResult
+from toolkit._base.text import Table, abridge
 from toolkit._inventory import Inventory, inventory
-from toolkit._results import Result, TabularResult
-from toolkit._text import Table, abridge
 from toolkit.errors import NonFiniteGradientError
 from toolkit.params._patterns import fold
 from toolkit.params._plots import plot_gradients

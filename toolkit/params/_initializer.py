@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from toolkit._backends.deepspeed import gathered
-from toolkit._checks import check_number
-from toolkit._imports import is_dtensor
+from toolkit._base.arguments import check_number
+from toolkit._base.imports import is_dtensor
 from toolkit._inventory import inventory
 from toolkit.errors import UnsupportedModelError
 

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from toolkit._base.text import print_lines, printable
 from toolkit._inventory import inventory
-from toolkit._text import print_lines, printable
 from toolkit.distributed import get_rank
 from toolkit.params._sources import unknown_notice
 

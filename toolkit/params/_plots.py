@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from toolkit._text import printable
-from toolkit.params._nodes import Subtree, leaves
+from toolkit._base.text import printable
 from toolkit.params._patterns import is_index
+from toolkit.params._structure.nodes import Subtree, leaves
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from toolkit._architecture.config import load_config
-from toolkit._backends import torch_ao
-from toolkit._backends.torch_nn import EXTRA_STATE_SUFFIX
-from toolkit._dtype_names import dtype_name
-from toolkit._imports import is_config, is_module, is_tensor
+from toolkit._backends.torch import ao
+from toolkit._backends.torch.nn import EXTRA_STATE_SUFFIX
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.imports import is_config, is_module, is_tensor
+from toolkit._base.text import abridge
 from toolkit._inventory import Entry, Inventory, discount_overlaps, entry_for, inventory, may_be_packed, view_key
-from toolkit._text import abridge
 from toolkit.dtypes import dtype_byte_size
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def built_if_config(model: Any) -> Module | Mapping[str, Any]:
 def inventory_of(model: Module | Mapping[str, Any]) -> Inventory:
     if not isinstance(model, Mapping) or is_module(model):
         return inventory(model)
-    tensors = torch_ao.with_plain_names(described(model))
+    tensors = ao.with_plain_names(described(model))
     entries = []
     originals: dict[object, Entry] = {}
     for name, value in tensors.items():
@@ -93,7 +93,7 @@ def _is_packed_int8(entry: Entry, tensors: Mapping[str, Any]) -> bool:
 
 
 def _stored_entry(name: object, value: Any) -> Entry:
-    if isinstance(name, str) and torch_ao.is_opaque(value):
+    if isinstance(name, str) and ao.is_opaque(value):
         return Entry(name, value, (), 0, "packed", 0, 0, trainable=False, unknown=True)
     if isinstance(name, str) and is_tensor(value):
         return entry_for(name, value)

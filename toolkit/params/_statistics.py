@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toolkit._imports import is_dtensor
+from toolkit._base.imports import is_dtensor
 from toolkit._inventory import Entry
 from toolkit.errors import UnsupportedModelError
 from toolkit.params._reduction import reduce_all

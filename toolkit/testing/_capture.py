@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from toolkit._backends.libc import StreamName
-from toolkit._text import encodable
+from toolkit._base.text import encodable
 from toolkit.testing._blocks import Block, release_filled_descriptors, transition_lock
 from toolkit.testing._resets import apply_print_resets
 from toolkit.testing._streams import write_through

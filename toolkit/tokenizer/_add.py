@@ -14,9 +14,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from toolkit._checks import as_integer
-from toolkit._results import TabularResult
-from toolkit._text import Table
+from toolkit._base.arguments import as_integer
+from toolkit._base.results import TabularResult
+from toolkit._base.text import Table
 from toolkit.tokenizer._growth import check_growable, grow
 from toolkit.tokenizer._meanings import check_unreserved, clashes, uncrop_logits
 from toolkit.tokenizer._roles import role_updates

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from toolkit._imports import is_config, transformers_class
+from toolkit._base.imports import is_config, transformers_class
 from toolkit.tokenizer._tables import TokenTables, refusal
 
 

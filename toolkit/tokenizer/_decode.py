@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 from toolkit._backends.tokenizers import rust_decoder
-from toolkit._imports import is_tensor
-from toolkit._text import abridge
+from toolkit._base.imports import is_tensor
+from toolkit._base.text import abridge
 from toolkit.tokenizer._add import AddedTokens
 from toolkit.tokenizer._ids import IdsLike, Nested, Row, read_ids, rows_of, shaped_like, special_ids, unknown_ids
 from toolkit.tokenizer._vocabulary import TokenizerLike, tokenizer_of

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolkit._backends import deepspeed
-from toolkit._imports import is_instance, transformers_in
+from toolkit._base.imports import is_instance, transformers_in
 from toolkit._inventory import Entry
 from toolkit.tokenizer._blueprint import check_blueprint, resize_configs, size_changes
 from toolkit.tokenizer._tables import TokenTables, is_bias, refusal

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from toolkit._imports import is_tensor
+from toolkit._base.imports import is_tensor
 
 if TYPE_CHECKING:
     import numpy as np

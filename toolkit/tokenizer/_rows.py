@@ -6,8 +6,9 @@ import bisect
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from toolkit._backends import deepspeed, fsdp
-from toolkit._imports import is_dtensor, is_instance
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import fsdp
+from toolkit._base.imports import is_dtensor, is_instance
 from toolkit.tokenizer._tables import TokenTables, is_bias, is_per_layer
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from toolkit._backends.quantisers import is_bitsandbytes
 from toolkit._backends.wrappers import modules_by_prefix, unwrapped
-from toolkit._imports import is_module, transformers_in
+from toolkit._base.imports import is_module, transformers_in
 from toolkit._inventory import Entry, entry_for, inventory
 from toolkit.errors import UnsupportedModelError
 

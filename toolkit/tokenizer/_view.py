@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from toolkit._results import Result
-from toolkit._text import encodable, escape_html, printable, wants_colour
+from toolkit._base.results import Result
+from toolkit._base.text import encodable, escape_html, printable, wants_colour
 from toolkit.distributed import get_rank
 from toolkit.tokenizer._ids import IdsLike, special_ids
 from toolkit.tokenizer._samples import read_samples

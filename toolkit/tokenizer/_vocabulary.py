@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from toolkit._imports import is_instance
+from toolkit._base.imports import is_instance
 
 if TYPE_CHECKING:
     from transformers import AddedToken, PreTrainedTokenizerBase, ProcessorMixin

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from toolkit._checks import check_factor, check_integer
+from toolkit._base.arguments import check_factor, check_integer
 from toolkit.params import GradientMonitor
 from toolkit.trainer._callback import AttachableCallback
 

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from toolkit._checks import check_integer, check_number
+from toolkit._base.arguments import check_integer, check_number
 from toolkit.errors import TrainingWarning
 from toolkit.flops import ThroughputMeter
 from toolkit.trainer._callback import AttachableCallback

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from toolkit._imports import is_tensor
-from toolkit._text import abridge
+from toolkit._base.imports import is_tensor
+from toolkit._base.text import abridge
 from toolkit.vision._types import Array
 
 

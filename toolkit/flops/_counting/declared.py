@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import tree_leaves
+from toolkit._backends.torch.dispatch import tree_leaves
 
 
 class Declared(NamedTuple):

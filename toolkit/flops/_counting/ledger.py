@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import ListeningCounter, tree_leaves
-from toolkit._backends.torch_kernels import (
+from toolkit._backends.torch.dispatch import ListeningCounter, tree_leaves
+from toolkit._backends.torch.kernels import (
     in_custom_forward,
     is_custom,
     next_node_number,

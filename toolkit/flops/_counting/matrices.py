@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, ParameterDict, ParameterList
 from torch.utils.weak import WeakIdKeyDictionary
 
-from toolkit._backends.torch_dispatch import tree_leaves
+from toolkit._backends.torch.dispatch import tree_leaves
 from toolkit._backends.wrappers import modules_by_prefix
 from toolkit._inventory import Inventory
 

@@ -5,7 +5,7 @@ import re
 
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import FLOAT8_MATMUL, INT8_MATMUL
+from toolkit._backends.torch.dispatch import FLOAT8_MATMUL, INT8_MATMUL
 
 ROTARY = "rotary"  # some releases build the table of angles with a matmul, which is no work of the model's
 

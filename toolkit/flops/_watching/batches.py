@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit._backends.torch_dispatch import tree_leaves
+from toolkit._backends.torch.dispatch import tree_leaves
 from toolkit._tracing.calls import Call, count_tokens
 from toolkit.flops._window import event_now
 

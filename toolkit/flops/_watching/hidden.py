@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import tree_leaves
-from toolkit._backends.torch_kernels import is_custom, next_node_number, nodes_behind, number_of
+from toolkit._backends.torch.dispatch import tree_leaves
+from toolkit._backends.torch.kernels import is_custom, next_node_number, nodes_behind, number_of
 from toolkit._backends.transformers_attention import (
     AttentionFunction,
     attention_function,

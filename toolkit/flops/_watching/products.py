@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._backends.torch_dispatch import FUSED_ATTENTION
-from toolkit._backends.torch_kernels import (
+from toolkit._backends.torch.dispatch import FUSED_ATTENTION
+from toolkit._backends.torch.kernels import (
     Interception,
     has_saved_tensor_hooks,
     in_custom_forward,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from toolkit._backends.torch_kernels import next_node_number
+from toolkit._backends.torch.kernels import next_node_number
 from toolkit.flops._mixtures import ALL, Mixture, mark_backward
 from toolkit.flops._watching.hooks import add_hooks, do_nothing
 from toolkit.flops._watching.products import Key, Products

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from toolkit._backends.torch_kernels import CompiledKernels, running_node
-from toolkit._backends.torch_nn import own_children
+from toolkit._backends.torch.kernels import CompiledKernels, running_node
+from toolkit._backends.torch.nn import own_children
 from toolkit._tracing.calls import Call, as_call
 from toolkit._tracing.layer_drop import drops_layers
 from toolkit._tracing.layers import stacks_in, structure

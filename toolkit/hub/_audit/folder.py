@@ -4,7 +4,7 @@ import posixpath
 import re
 from typing import Any
 
-from toolkit._json import parse_object
+from toolkit._base.json import parse_object
 from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._audit import trainers
 from toolkit.hub._audit.findings import Findings

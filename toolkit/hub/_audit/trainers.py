@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from toolkit._text import abridge
+from toolkit._base.text import abridge
 from toolkit.hub._audit.findings import Findings
 from toolkit.hub._checkpoint.names import LATEST
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from toolkit._text import abridge, counted
+from toolkit._base.text import abridge, counted
 from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._audit.findings import Findings
 from toolkit.hub._checkpoint import Checkpoint

@@ -3,8 +3,8 @@
 import posixpath
 import re
 
-from toolkit._checkpoint_errors import NoWeightsError, SeveralCheckpointsError, ZeroCheckpointError
-from toolkit._text import abridge, printable
+from toolkit._base.checkpoint_errors import NoWeightsError, SeveralCheckpointsError, ZeroCheckpointError
+from toolkit._base.text import abridge, printable
 from toolkit.errors import MissingFileError
 from toolkit.hub._checkpoint import names
 from toolkit.hub._checkpoint.shards import Checkpoint, Shard

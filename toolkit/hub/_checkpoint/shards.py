@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
-from toolkit._text import abridge, printable
+from toolkit._base.text import abridge, printable
 from toolkit.errors import CorruptFileError, HubError, MissingFileError, UnreachableError
 from toolkit.hub._formats import WeightsFile, is_safetensors_name, open_weights
 from toolkit.hub._formats.safetensors import parse_headers

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from toolkit._dtype_names import dtype_name
-from toolkit._imports import is_tensor
-from toolkit._json import parse_object
-from toolkit._values import flat_pieces
+from toolkit._base.chunks import flat_pieces
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.imports import is_tensor
+from toolkit._base.json import parse_object
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError, HubError
 from toolkit.hub._header import TensorHeader

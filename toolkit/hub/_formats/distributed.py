@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._formats.base import Target, UnreadableFileError, WeightsFile, to_target

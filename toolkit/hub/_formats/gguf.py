@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit._dtype_names import dtype_name
-from toolkit._text import printable
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError, MissingDependencyError
 from toolkit.hub._formats.base import Target, UnreadableFileError, WeightsFile, read_flat
 from toolkit.hub._header import TensorHeader

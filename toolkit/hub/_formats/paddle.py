@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.base import Target, WeightsFile
 from toolkit.hub._formats.inert import INERT, NUMPY_ARRAYS, NUMPY_SCALAR, array_parts, as_bytes

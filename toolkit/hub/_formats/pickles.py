@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from toolkit._backends import pure_pickle
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
 
 # A pickle may list one container many times over, so that a small file has billions of names.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit._text import abridge, printable
+from toolkit._base.text import abridge, printable
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.base import Target, UnreadableFileError, WeightsFile, to_target
 from toolkit.hub._formats.pickles import Call, Global, leaves, map_leaves, pickle_errors

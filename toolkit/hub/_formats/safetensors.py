@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.base import (
     Target,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from toolkit._text import abridge
+from toolkit._base.text import abridge
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.base import read_flat, read_pieces

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit._dtype_names import dtype_name
+from toolkit._base.dtype_names import dtype_name
 from toolkit.dtypes import dtype_byte_size
 from toolkit.hub._formats.pickles import Builders, Call, Global
 from toolkit.hub._formats.torch_archive import Storage, storage_of

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import MissingRepoError
 from toolkit.hub._formats import is_checkpoint_name
 from toolkit.hub._paths import StrPath, relative_name

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import (
     CorruptFileError,
     HubError,

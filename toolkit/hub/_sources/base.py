@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from toolkit._text import abridge, printable
+from toolkit._base.text import abridge, printable
 from toolkit.errors import CorruptFileError, MissingFileError, UnreachableError
 from toolkit.hub._paths import StrPath, start_of
 from toolkit.hub._transfer.hashes import linked_hash

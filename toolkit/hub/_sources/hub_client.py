@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 from toolkit._backends import hub_client as huggingface
-from toolkit._json import parse_object
-from toolkit._text import printable
+from toolkit._base.json import parse_object
+from toolkit._base.text import printable
 from toolkit.errors import AccessDeniedError, MissingFileError, UnreachableError
 from toolkit.hub._transfer.failures import clean_token, network_errors, redact, status_error
 from toolkit.hub._transfer.hashes import HASH

@@ -10,7 +10,7 @@ call has brought them, offline runs keep the old commit, whole.
 import contextlib
 import posixpath
 
-from toolkit._text import abridge
+from toolkit._base.text import abridge
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats import is_index_name, is_weights_name
 from toolkit.hub._index import read_index

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit._text import abridge, printable
+from toolkit._base.text import abridge, printable
 from toolkit.errors import HubError, MissingFileError, UnreachableError
 from toolkit.hub._paths import resolve_cache_dir
 from toolkit.hub._sources.base import Access, warn_may_be_stale

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from toolkit._json import parse_object
+from toolkit._base.json import parse_object
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats import is_checkpoint_name, looks_whole, refuse_placeholder
 from toolkit.hub._paths import StrPath, resolve_cache_dir, start_of, write_atomically

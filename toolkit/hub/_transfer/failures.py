@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import (
     AccessDeniedError,
     CorruptFileError,

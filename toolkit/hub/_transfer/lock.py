@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 from toolkit.errors import HubError
 from toolkit.hub._paths import StrPath, draft_of
 from toolkit.hub._transfer.heartbeat import kept_fresh, last_beat

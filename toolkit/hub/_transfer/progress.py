@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 
 Report = Callable[[int, int | None], None]
 """Told how many bytes of a file are on disk, and the file's size if that is known."""

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from toolkit._backends.torch_dispatch import tree_leaves, tree_map_only
+from toolkit._backends.torch.dispatch import tree_leaves, tree_map_only
 from toolkit._backends.wrappers import DATA_PARALLEL, unwrapped
 from toolkit._tracing.sandbox import preserved_state
 from toolkit.errors import NonFiniteError

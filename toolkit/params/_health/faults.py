@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from toolkit._dtype_names import dtype_name
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.text import printable
 from toolkit._inventory import inventory
-from toolkit._text import printable
 from toolkit.errors import NonFiniteError
 from toolkit.params._health.values import Range, range_of
 

@@ -6,7 +6,7 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-from toolkit._text import counted, printable
+from toolkit._base.text import counted, printable
 
 _WINDOW = 32  # steps whose median is "recent"
 _LEAST_STEPS = 8  # fewer give no median to rely on

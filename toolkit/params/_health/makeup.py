@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch.nn import Module
 
-from toolkit._backends.torch_nn import own_children, own_parameters
+from toolkit._backends.torch.nn import own_children, own_parameters
 
 
 class Makeup:

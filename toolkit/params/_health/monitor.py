@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Self
 
 from toolkit._backends import deepspeed
 from toolkit._backends.wrappers import optimizer_layers
-from toolkit._checks import check_factor, check_integer
-from toolkit._imports import default_group, is_module
-from toolkit._text import abridge, counted
+from toolkit._base.arguments import check_factor, check_integer
+from toolkit._base.imports import default_group, is_module
+from toolkit._base.text import abridge, counted
 from toolkit.errors import NonFiniteError, NonFiniteGradientError, TrainingWarning
 from toolkit.params._gradients import check_scaler, gradient_report
 from toolkit.params._health.history import Spikes, largest_shares

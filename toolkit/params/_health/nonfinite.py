@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn
 
-from toolkit._imports import is_module
+from toolkit._base.imports import is_module
 from toolkit.errors import NonFiniteError
 
 if TYPE_CHECKING:

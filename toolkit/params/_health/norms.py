@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toolkit._backends.torch_autograd import by_device_and_dtype, norms_of
+from toolkit._backends.torch.autograd import by_device_and_dtype, norms_of
 from toolkit.params._health.values import local_values
 
 _WIDENED_BY_TORCH = (torch.float32, torch.float16, torch.bfloat16)  # those whose norms `norms_of` can take

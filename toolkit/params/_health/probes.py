@@ -20,9 +20,10 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from toolkit._backends import deepspeed, dtensor, fsdp
-from toolkit._backends.torch_amp import has_unscaled
-from toolkit._backends.torch_autograd import after_backward, backward_pass_id
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import dtensor, fsdp
+from toolkit._backends.torch.amp import has_unscaled
+from toolkit._backends.torch.autograd import after_backward, backward_pass_id
 from toolkit._inventory import Entry, inventory
 from toolkit.errors import UnsupportedModelError
 from toolkit.params._health.makeup import Makeup

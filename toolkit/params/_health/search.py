@@ -23,7 +23,7 @@ from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from toolkit._backends.torch_dispatch import is_compiler_loaded
+from toolkit._backends.torch.dispatch import is_compiler_loaded
 from toolkit._backends.wrappers import modules_by_prefix, unwrapped
 from toolkit._inventory import inventory
 from toolkit.errors import NonFiniteError

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit._backends.torch_autograd import version_of
-from toolkit._backends.torch_nn import components
+from toolkit._backends.torch.autograd import version_of
+from toolkit._backends.torch.nn import components
 
 
 class Range(NamedTuple):

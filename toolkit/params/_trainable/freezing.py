@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from toolkit._backends import deepspeed, dtensor
-from toolkit._imports import is_tensor
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import dtensor
+from toolkit._base.imports import is_tensor
+from toolkit._base.text import abridge
 from toolkit._inventory import Entry, inventory
-from toolkit._text import abridge
 from toolkit.errors import UnsupportedModelError
 from toolkit.params._patterns import fold
 from toolkit.params._trainable.matching import match_names

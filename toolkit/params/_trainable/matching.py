@@ -12,7 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from toolkit._text import abridge, printable
+from toolkit._base.text import abridge, printable
 from toolkit.params._patterns import fold, is_index
 
 _NUMBER = r"(?:0|[1-9][0-9]*)"

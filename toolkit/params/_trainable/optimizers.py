@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from toolkit._backends import deepspeed, dtensor
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import dtensor
 from toolkit._backends.wrappers import optimizer_layers
+from toolkit._base.results import Result, TabularResult
+from toolkit._base.text import Table, abridge, counted
 from toolkit._inventory import Entry, inventory
-from toolkit._results import Result, TabularResult
-from toolkit._text import Table, abridge, counted
 from toolkit.params._patterns import fold
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from toolkit._checks import check_integer
+from toolkit._base.arguments import check_integer
 from toolkit.tokenizer._chat.marks import lost_reasoning
 from toolkit.tokenizer._chat.messages import ASSISTANT, read_messages, without_nones
 from toolkit.tokenizer._chat.probes import TurnFormat

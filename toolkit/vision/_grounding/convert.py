@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toolkit._checks import check_integer
-from toolkit._results import Result
-from toolkit._text import abridge
+from toolkit._base.arguments import check_integer
+from toolkit._base.results import Result
+from toolkit._base.text import abridge
 from toolkit.vision._grounding.dialects import DIALECTS, Dialect
 from toolkit.vision._grounding.syntax import Mention
 from toolkit.vision._grounding.units import InputPixels, NotABoxError, Units

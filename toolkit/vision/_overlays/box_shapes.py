@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._imports import is_instance
-from toolkit._text import abridge
+from toolkit._base.imports import is_instance
+from toolkit._base.text import abridge
 from toolkit.vision._inputs import PendingWarnings, as_array
 from toolkit.vision._overlays.scale import pixels_per_unit
 from toolkit.vision._types import Array, NumbersLike, Point, Rectangle, ScaleLike, Size

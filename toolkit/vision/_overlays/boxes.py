@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from toolkit._checks import check_integer
+from toolkit._base.arguments import check_integer
 from toolkit.vision import _paint
 from toolkit.vision._colours import BLACK, read_colours
 from toolkit.vision._inputs import PendingWarnings, as_result

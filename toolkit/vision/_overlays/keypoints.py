@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._checks import check_number
+from toolkit._base.arguments import check_number
 from toolkit.vision._colours import ink_on
 from toolkit.vision._inputs import PendingWarnings, as_array, to_builtin
 from toolkit.vision._overlays.legend import read_legend, read_threshold

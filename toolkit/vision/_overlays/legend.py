@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit._text import abridge
+from toolkit._base.text import abridge
 from toolkit.vision._colours import ink_on, read_colours
 from toolkit.vision._inputs import is_collection, to_builtin
 from toolkit.vision._overlays.palette import class_colour

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._checks import as_integer
+from toolkit._base.arguments import as_integer
 from toolkit.vision._inputs import PendingWarnings, as_result, is_collection, to_builtin
 from toolkit.vision._overlays.legend import Legend, labels_and_scores, read_legend, read_threshold
 from toolkit.vision._overlays.mask_labels import label_masks

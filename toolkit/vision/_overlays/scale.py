@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from toolkit._checks import check_number
+from toolkit._base.arguments import check_number
 from toolkit.vision._inputs import PendingWarnings, to_builtin
 from toolkit.vision._types import Array, ScaleLike, Size
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from toolkit._checks import check_integer, check_number
-from toolkit._imports import is_tensor
+from toolkit._base.arguments import check_integer, check_number
+from toolkit._base.imports import is_tensor
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._pictures.images import is_pil_or_path, pixels_to_pil, read_image
 from toolkit.vision._pictures.levels import Normalisation

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from toolkit._imports import is_tensor
+from toolkit._base.imports import is_tensor
 from toolkit.vision._inputs import PendingWarnings, as_array
 from toolkit.vision._pictures.levels import Normalisation, to_bytes, warn_if_black
 from toolkit.vision._types import Array, ImageLike, NumbersLike, Pixels

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image
 
-from toolkit._checks import check_integer
+from toolkit._base.arguments import check_integer
 from toolkit.vision._colours import BLACK, WHITE
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._pictures.images import are_in_memory, pixels_to_pil, read_images

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from toolkit._checks import check_integer
+from toolkit._base.arguments import check_integer
 from toolkit.vision._inputs import one_for_each
 from toolkit.vision._types import Size
 

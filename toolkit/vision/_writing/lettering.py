@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, features
 
-from toolkit._checks import check_integer
-from toolkit._text import abridge, printable
+from toolkit._base.arguments import check_integer
+from toolkit._base.text import abridge, printable
 from toolkit.vision._cache import ArrayCache
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._paint import blend

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from toolkit._imports import is_instance
+from toolkit._base.imports import is_instance
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from toolkit._results import Result, TabularResult
-from toolkit._text import Table
+from toolkit._base.results import Result, TabularResult
+from toolkit._base.text import Table
 from toolkit.params._patterns import fold_with_members, is_index
 
 Status = Literal["changed", "reshaped", "added", "removed", "unchanged"]

@@ -12,12 +12,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from toolkit._backends.torch_nn import own_children
+from toolkit._backends.torch.nn import own_children
 from toolkit._backends.wrappers import is_wrapper
-from toolkit._dtype_names import dtype_name
-from toolkit._imports import default_group
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.imports import default_group
+from toolkit._base.text import Table, print_lines, printable
 from toolkit._inventory import Entry, Inventory, inventory
-from toolkit._text import Table, print_lines, printable
 from toolkit.distributed import get_rank
 from toolkit.params._sources import unknown_notice
 from toolkit.params._statistics import Statistics, gradient_of, measure, weight_of

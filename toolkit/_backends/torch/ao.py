@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from toolkit._backends.torch_nn import own_parameters
-from toolkit._imports import is_instance, is_tensor
+from toolkit._backends.torch.nn import own_parameters
+from toolkit._base.imports import is_instance, is_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from toolkit._imports import is_module
+from toolkit._base.imports import is_module
+from toolkit._base.results import TabularResult
+from toolkit._base.text import Table, abridge
 from toolkit._inventory import Entry
-from toolkit._results import TabularResult
-from toolkit._text import Table, abridge
-from toolkit.params._nodes import Leaf, Subtree, build_tree, child_name, leaves
-from toolkit.params._outline import outline_table
 from toolkit.params._plots import plot_tree
 from toolkit.params._sources import ModelLike, built_if_config, inventory_of
+from toolkit.params._structure.nodes import Leaf, Subtree, build_tree, child_name, leaves
+from toolkit.params._structure.outline import outline_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,10 +26,10 @@ class LayerNode(TabularResult):
     """A module or a tensor in the tree that `display_parameters` returns. Iterating gives its children."""
 
     name: str
-    parent: LayerNode | None = None
-    leaf: Leaf | None = None
+    parent: LayerNode | None
+    leaf: Leaf | None
     """The tensor of this name; `None` for a module. In a checkpoint a tensor may have children too."""
-    _contents: Subtree | None = None  # None in a pickle from the first release, which has its `children` instead
+    _subtree: Subtree
 
     @cached_property
     def children(self) -> dict[str, LayerNode]:
@@ -87,12 +87,6 @@ class LayerNode(TabularResult):
             return _root_of, (list(leaves(self._subtree)),)
         return operator.getitem, (self._lineage()[-1], self.fullname)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from the first release keep the leaf in a list, and name its class as this module's `Leaf`.
-        for leaf in state.pop("_leaves", ()):
-            state["leaf"] = leaf
-        vars(self).update(state)
-
     def format(self, max_level: int | None = None) -> str:
         """The table of this node, down to `max_level` parts of a name below it."""
         return outline_table(self._subtree, self._name_or_none, max_level).text()
@@ -115,13 +109,6 @@ class LayerNode(TabularResult):
     def _table(self) -> Table:
         return outline_table(self._subtree, self._name_or_none, None)
 
-    @cached_property
-    def _subtree(self) -> Subtree:
-        if self._contents is not None:
-            return self._contents
-        tree = build_tree(leaves(self, "self"))  # under a name, since this node may be a tensor itself
-        return tree.children.get("self", tree)
-
     @property
     def _name_or_none(self) -> str | None:
         """`fullname`, but None for the root: a checkpoint may give a tensor the empty name."""
@@ -136,8 +123,7 @@ class LayerNode(TabularResult):
 
 
 def _root_of(tensors: Iterable[tuple[str, Leaf]]) -> LayerNode:
-    """Users' pickles name this function."""
-    return LayerNode("", _contents=build_tree(tensors))
+    return LayerNode("", None, None, build_tree(tensors))
 
 
 def _described(name: str, fullname: str, subtree: Subtree) -> dict[str, Any]:

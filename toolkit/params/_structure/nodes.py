@@ -6,11 +6,11 @@ recurses, since a name may have more parts than Python has frames.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from toolkit._text import printable
+from toolkit._base.text import printable
 
 MAX_NAME_PARTS = 1000  # a tree holds the name of each level, so its size is quadratic in this
 _OWN = None  # in a draft, the key of the tensor that has the draft's own name
@@ -116,16 +116,7 @@ class _Subtrees(dict[Any, Subtree]):
         return subtree
 
 
-class Node(Protocol):
-    """A `Subtree` or a `LayerNode`."""
-
-    @property
-    def leaf(self) -> Leaf | None: ...
-    @property
-    def children(self) -> Mapping[str, Node]: ...
-
-
-def leaves(root: Node, root_name: str | None = None) -> Iterator[tuple[str, Leaf]]:
+def leaves(root: Subtree, root_name: str | None = None) -> Iterator[tuple[str, Leaf]]:
     """The tensors at or below `root`, in order, each with its full name. Only the top of a tree has no name."""
     stack = [(root_name, root)]
     while stack:

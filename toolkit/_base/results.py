@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from toolkit._text import Table, encodable
+from toolkit._base.text import Table, encodable
 
 
 class Result:

@@ -12,11 +12,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from toolkit._checks import as_integer
-from toolkit._text import Table, format_bytes
-from toolkit.params._nodes import Subtree, leaves
+from toolkit._base.arguments import as_integer
+from toolkit._base.text import Table, format_bytes
 from toolkit.params._patterns import format_indices, is_index
 from toolkit.params._sources import unknown_notice
+from toolkit.params._structure.nodes import Subtree, leaves
 
 _LONGEST_LABEL = 24  # characters; the layers of a hybrid model alternate, so their indices form no short range
 

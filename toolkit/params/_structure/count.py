@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from toolkit._results import TabularResult
-from toolkit._text import Table, format_bytes, print_lines
+from toolkit._base.results import TabularResult
+from toolkit._base.text import Table, format_bytes, print_lines
 from toolkit.distributed import get_rank
 from toolkit.params._sources import ModelLike, built_if_config, described, inventory_of, unknown_notice
-from toolkit.params._training_state import training_state_prefixes
+from toolkit.params._structure.training_state import training_state_prefixes
 
 if TYPE_CHECKING:
     from torch.nn import Module

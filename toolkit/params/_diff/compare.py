@@ -11,17 +11,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from toolkit._backends import deepspeed, torch_ao
-from toolkit._dtype_names import dtype_name
-from toolkit._imports import is_dtensor, is_instance, is_module, is_tensor
+from toolkit._backends import deepspeed
+from toolkit._backends.torch import ao
+from toolkit._base.chunks import flat_pieces
+from toolkit._base.dtype_names import dtype_name
+from toolkit._base.imports import is_dtensor, is_instance, is_module, is_tensor
 from toolkit._inventory import view_key
-from toolkit._values import flat_pieces
 from toolkit.distributed import get_rank
-from toolkit.params._bare_names import bare_names
-from toolkit.params._comparison import DiffRow, ParameterDiff, Status
-from toolkit.params._difference import Difference, are_identical, measure, paired
-from toolkit.params._nodes import MAX_NAME_PARTS, child_name
+from toolkit.params._diff.bare_names import bare_names
+from toolkit.params._diff.distance import Difference, are_identical, measure, paired
+from toolkit.params._diff.result import DiffRow, ParameterDiff, Status
 from toolkit.params._patterns import is_index
+from toolkit.params._structure.nodes import MAX_NAME_PARTS, child_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -164,7 +165,7 @@ class _Side:
 
     def _flattened(self, tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         """The tensors and arrays under their dotted names. Step counts, arguments and the like are passed over."""
-        stack: list[tuple[str | None, Any, int]] = [(None, torch_ao.with_plain_names(tree), 0)]
+        stack: list[tuple[str | None, Any, int]] = [(None, ao.with_plain_names(tree), 0)]
         while stack:
             name, value, depth = stack.pop()
             if is_tensor(value) or (is_instance(value, "numpy", "ndarray") and value.dtype.kind in "biufc"):

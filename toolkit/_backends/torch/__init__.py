@@ -1,0 +1,1 @@
+"""torch's private names, a file for each part of torch."""

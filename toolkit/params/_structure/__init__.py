@@ -1,0 +1,1 @@
+"""What a model holds: parameter counts, the parameter tree, and the summary."""
