@@ -29,6 +29,7 @@ def run(monkeypatch):
 def forecast(monkeypatch):
     """Forecasts even for a window of one step, and however slow the machine is."""
     monkeypatch.setattr("toolkit.flops._watching.forecast._SHORTEST_WINDOW", 1)
-    monkeypatch.setattr("toolkit.flops._watching.forecast._SECONDS_PER_PRODUCT", 1)
+    monkeypatch.setattr("toolkit.flops._watching.forecast._SECONDS_PER_MATMUL", 1)
     monkeypatch.setattr("toolkit.flops._watching.forecast._LONGEST_GAP", 5)
+    monkeypatch.setattr("toolkit.flops._watching.forecast._UNUSUAL_RATE", 1e9)
     torch.manual_seed(0)

@@ -76,4 +76,5 @@ def expected(lengths, **options):
 
 
 def is_torch_untouched():
-    return not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+    """Whether this thread's matmuls run without going through Python."""
+    return "GenericMode" not in str(torch._C._dispatch_tls_local_include_set())

@@ -17,11 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.flops.counting import counted_by_torch, expected, flops, is_torch_untouched, text, training
 from tests.flops.reference import TINY_LLAMA, build
-from tests.support.versions import needs_torch
 from toolkit.errors import TrainingWarning
 from toolkit.flops import ThroughputMeter, peak_flops, trace_flops
 from toolkit.flops._watching.peak import peak_of
-from toolkit.flops._watching.products import Account
+from toolkit.flops._watching.step import Account
 
 pytestmark = pytest.mark.filterwarnings("error::toolkit.errors.TrainingWarning")
 
@@ -112,7 +111,6 @@ def test_a_loss_outside_the_model_that_recomputes_square_logits(run, is_frozen):
     assert flops(run(model, step)) == (needed * product, (needed + 3) * product)
 
 
-@needs_torch("2.8", "telling a second-order pass from a checkpoint's")
 def test_a_gradient_penalty_is_no_recomputation(run):
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))
 
@@ -212,14 +210,14 @@ def test_a_kernel_that_cannot_be_counted_leaves_only_the_tokens(run):
 @pytest.mark.parametrize(
     ("part", "left"),
     [
-        ("products.Products._book", {"tokens_per_second": 3}),
-        ("batches.Batches.add_batch", {}),
-        ("step.Step.result", {}),
+        ("_costs.counter.MatmulCounter.on_operator", {"tokens_per_second": 3}),
+        ("flops._watching.batches.Batches.add_batch", {}),
+        ("flops._watching.step.Step.result", {}),
     ],
 )
 def test_a_fault_in_counting_ends_no_run(run, part, left):
     model = nn.Linear(4, 4)
-    fault = mock.patch(f"toolkit.flops._watching.{part}", side_effect=KeyError("odd"))
+    fault = mock.patch(f"toolkit.{part}", side_effect=KeyError("odd"))
     with fault, pytest.warns(TrainingWarning, match="odd"):
         assert run(model, training(model, torch.ones(3, 4))).to_log() == left
 

@@ -269,12 +269,6 @@ def test_a_model_that_reads_its_activations_is_refused_on_the_meta_device():
         trace_flops(Gated(4, 4, device="meta"), inputs=torch.ones(1, 4))
 
 
-def test_parts_that_do_not_add_up_are_refused(monkeypatch):
-    monkeypatch.setattr("toolkit.flops._counting.ledger.Ledger._hear", lambda *_: None)  # as if torch had changed
-    with pytest.raises(UnsupportedModelError, match=r"add up to 0 FLOPs, but torch .* counted 16,000"):
-        trace_flops(nn.Linear(100, 10), inputs=torch.ones(4, 100))
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

@@ -8,7 +8,8 @@ from tests.flops.reference import TRANSFORMERS_5
 from tests.memory import real
 from tests.memory.real import SMALL_LLAMA
 from tests.support.versions import needs_torch
-from toolkit.memory import _cuda, estimate_memory
+from toolkit._tracing.kernels import cuda
+from toolkit.memory import estimate_memory
 
 H200 = real.recorded("h200")
 L40S = real.recorded("l40s")
@@ -42,7 +43,7 @@ def test_what_runs_in_float32_is_on_the_list_of_cudas_autocast():
     operators = {name.removeprefix("aten::").partition(".")[0] for name in names}
     # On torch 2.6, rms_norm is made of pow and rsqrt, which are on the list themselves.
     composite = {"rms_norm"} if torch.__version__ < "2.7" else set()
-    assert (_cuda.RUN_IN_FLOAT32 | _cuda.RETURN_FLOAT32) - operators == composite
+    assert (cuda.RUN_IN_FLOAT32 | cuda.RETURN_FLOAT32) - operators == composite
 
 
 def test_flash_attention_keeps_no_mask_for_a_window():

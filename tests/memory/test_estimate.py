@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -12,8 +11,10 @@ from torch import nn
 
 from tests.flops.reference import TRANSFORMERS_5
 from tests.memory.real import SMALL_LLAMA, make_model
+from toolkit._tracing.models import stand_in
+from toolkit._tracing.step import Tracer
 from toolkit.errors import UnsupportedModelError
-from toolkit.memory import _planner, _subject, _trace, estimate_memory, largest_batch
+from toolkit.memory import estimate_memory, largest_batch
 
 GOLDEN = Path(__file__).parent / "golden"
 LINEAR = {"inputs": torch.ones(10, 100), "precision": "32-true", "device": "cpu"}
@@ -33,8 +34,7 @@ def layer_by_layer(monkeypatch):
 
     def estimate(*args, **kwargs):
         with monkeypatch.context() as patches:
-            patches.setattr(_subject, "merge_equal_layers", lambda model: Counter())
-            patches.setattr(_trace, "folded_if_possible", lambda trace: trace(False))
+            patches.setattr(stand_in, "share_identical_layers", lambda model: set())
             return estimate_memory(*args, **kwargs)
 
     return estimate
@@ -130,8 +130,8 @@ def test_a_chunked_loss_spares_the_logits():
 @pytest.mark.parametrize("capacity", ["30MiB", "200MiB", "3GiB"])
 def test_the_largest_batch_fits_and_the_next_does_not(capacity, monkeypatch):
     setup = {"device": "cpu", "capacity": capacity, "optimizer": "adamw_foreach", "precision": "32-true"}
-    traces = []
-    monkeypatch.setattr(_planner, "trace_step", lambda *args, **kw: traces.append(1) or _trace.trace_step(*args, **kw))
+    traces, trace = [], Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda *args, **kwargs: traces.append(1) or trace(*args, **kwargs))
     size = largest_batch(SMALL_LLAMA, 16, **setup)
     assert len(traces) <= 8
     assert not estimate_memory(SMALL_LLAMA, 16, batch_size=size + 1, **setup).fits

@@ -7,17 +7,14 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.flops.reference import TINY_LLAMA, TRANSFORMERS_5
-from toolkit._tracing.calls import as_call, token_call
-from toolkit._tracing.folding import Folding
-from toolkit._tracing.meta_models import StandIn
-from toolkit._tracing.runner import prepare, run_step
+from tests.tracing.tracing import trace_of
 from toolkit.flops import estimate_flops, trace_flops
 
 
-def layers_run(model, call):
-    folding = Folding(model, lambda span: None, skip=True)
-    run_step(model, call, [folding])
-    return [index for index, visit in enumerate(folding.visits) if visit.like is None]
+def layers_run(trace):
+    names = dict.fromkeys(segment.layer for segment in trace.segments if segment.layer)
+    skipped = {segment.layer for segment in trace.segments if segment.layer != segment.traced_layer}
+    return [index for index, name in enumerate(names) if name not in skipped]
 
 
 DEEP = TINY_LLAMA | {"num_hidden_layers": 12}
@@ -40,8 +37,7 @@ MIXTURE = {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 
     ids=["llama", "deeper", "alternating windows", "dense then mixture", "two stacks"],
 )
 def test_one_layer_of_each_kind_runs(values, expected):
-    model, _ = prepare(values, StandIn(dtype=torch.float32, attention="eager"))
-    assert layers_run(model, token_call(model, 8)) == expected
+    assert layers_run(trace_of(values, 8)) == expected
     assert trace_flops(values, 8).total == estimate_flops(values, 8).total
 
 
@@ -165,5 +161,5 @@ def test_any_loop_over_layers_counts_as_torch_counts_it(make):
 def test_the_layers_are_as_they_were():
     model = Stack().to("meta")
     before = [(type(module), list(vars(module))) for module in model.modules()]
-    assert layers_run(model, as_call(torch.ones(3, 4))) == [0, 1, 8]
+    assert layers_run(trace_of(model, torch.ones(3, 4))) == [0, 1, 8]
     assert [(type(module), list(vars(module))) for module in model.modules()] == before

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 PARTS = ("projections", "attention", "mlp", "experts", "router", "head")
+
+Pairs: TypeAlias = Literal["dense", "windowed", "causal"]
+"""Which query-key pairs attention pays for: all, a whole window for each query, or those that the mask allows."""
 
 
 class Linear(NamedTuple):
@@ -30,6 +34,10 @@ class Mask(NamedTuple):
     behind: int | None = None
     ahead: int | None = None
 
+    @property
+    def window(self) -> int | None:
+        return None if self.behind is None or self.ahead is None else self.behind + 1 + self.ahead
+
     def pairs(self, length: int) -> int:
         """The query-key pairs allowed: the main diagonal, and the diagonals within reach on each side."""
         pairs = length
@@ -46,11 +54,11 @@ CAUSAL = Mask(ahead=0)
 class ChunkMask(NamedTuple):
     """A query sees the earlier tokens of its own chunk, and no others."""
 
-    chunk: int
+    window: int  # the length of a chunk
 
     def pairs(self, length: int) -> int:
-        whole_chunks, rest = divmod(length, self.chunk)
-        return whole_chunks * CAUSAL.pairs(self.chunk) + CAUSAL.pairs(rest)
+        whole_chunks, rest = divmod(length, self.window)
+        return whole_chunks * CAUSAL.pairs(self.window) + CAUSAL.pairs(rest)
 
 
 class Attention(NamedTuple):
@@ -61,9 +69,10 @@ class Attention(NamedTuple):
     value_size: int
     mask: Mask | ChunkMask
 
-    def multiply_adds(self, length: int, masked: bool) -> int:
-        pairs = self.mask.pairs(length) if masked else length * length
-        return pairs * self.heads * (self.key_size + self.value_size)
+    def multiply_adds(self, length: int, pairs: Pairs) -> int:
+        keys = min(length, self.mask.window or length) if pairs == "windowed" else length
+        count = self.mask.pairs(length) if pairs == "causal" else length * keys
+        return count * self.heads * (self.key_size + self.value_size)
 
 
 class DeltaRule(NamedTuple):
@@ -74,7 +83,7 @@ class DeltaRule(NamedTuple):
     value_size: int
     chunk: int = 64
 
-    def multiply_adds(self, length: int, masked: bool) -> int:
+    def multiply_adds(self, length: int, pairs: Pairs) -> int:
         within_chunk = self.chunk * (2 * self.key_size + self.value_size)
         through_state = 3 * self.key_size * self.value_size
         return round_up(length, self.chunk) * self.heads * (within_chunk + through_state)
@@ -88,7 +97,7 @@ class StateSpace(NamedTuple):
     state_size: int
     chunk: int
 
-    def multiply_adds(self, length: int, masked: bool) -> int:
+    def multiply_adds(self, length: int, pairs: Pairs) -> int:
         padded = round_up(length, self.chunk)
         state = self.head_size * self.state_size
         within_chunks = padded * self.chunk * (self.state_size + self.head_size)
@@ -117,7 +126,7 @@ class Tally(NamedTuple):
     backward: int
 
 
-def tally(layers: Layers, documents: Mapping[int, int], *, masked: bool) -> Tally:
+def tally(layers: Layers, documents: Mapping[int, int], *, pairs: Pairs) -> Tally:
     """Count a description. `documents` maps each length to the number of documents that have it."""
     tokens = sum(length * number for length, number in documents.items())
     parameters = active = backward = 0
@@ -134,7 +143,7 @@ def tally(layers: Layers, documents: Mapping[int, int], *, masked: bool) -> Tall
             part = piece.part
             multiply_adds = tokens * matrix
         else:
-            multiply_adds = sum(number * piece.multiply_adds(length, masked) for length, number in documents.items())
+            multiply_adds = sum(number * piece.multiply_adds(length, pairs) for length, number in documents.items())
         parameters += stored * size
         active += visited * size
         flops = 2 * visited * multiply_adds
@@ -155,9 +164,18 @@ def _pieces(
             yield from _pieces(piece.layers, stored * piece.copies, visited * chosen, trained and piece.trained)
 
 
+def attention_by_window(layers: Layers) -> Counter[int | None]:
+    """The cost of one query-key pair, summed over the layers that have each window. None is no window."""
+    costs: Counter[int | None] = Counter()
+    for piece, _, visited, _ in _pieces(layers):
+        if isinstance(piece, Attention):
+            costs[piece.mask.window] += visited * piece.multiply_adds(1, "dense")
+    return costs
+
+
 def never_run(layers: Layers) -> Weights:
     """Layers that a model holds, but that text does not pass through."""
-    return Weights(tally(layers, {}, masked=False).parameters)
+    return Weights(tally(layers, {}, pairs="dense").parameters)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -50,15 +50,17 @@ def child_prefix(module: Module, prefix: str, key: str) -> str:
     return prefix if is_wrapper(module, key) else f"{prefix}{key}."
 
 
-def modules_by_prefix(module: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+def modules_by_prefix(
+    module: Module, prefix: str = "", stop_at: Collection[Module] = ()
+) -> Iterator[tuple[str, Module]]:
     """Every module with the prefix of its parameters in the bare model, such as `"layers.0."`.
 
-    A wrapper comes just before the module that it wraps, and has the same prefix.
+    A wrapper comes just before the module that it wraps, and has the same prefix. Those in `stop_at` are not entered.
     """
     yield prefix, module
-    for key, child in module._modules.items():
+    for key, child in () if module in stop_at else module._modules.items():
         if child is not None:
-            yield from modules_by_prefix(child, child_prefix(module, prefix, key))
+            yield from modules_by_prefix(child, child_prefix(module, prefix, key), stop_at)
 
 
 def optimizer_layers(optimizer: object) -> list[Any]:

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     passes.add_argument("--recompute", choices=["core_attn", "full_attn", "full"], help="what checkpointing runs again")
     parser.add_argument(
         "--attention",
-        choices=["dense", "causal"],
+        choices=["dense", "windowed", "causal"],
         default="dense",
-        help="count every query-key pair (the default), or only those that the mask allows",
+        help="count every query-key pair (the default), a whole window for each query, or only the pairs that the mask allows",
     )
 
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> Answer:
     except UnsupportedModelError as error:
         if needs_formula:
             raise UnsupportedModelError(
-                f"--recompute and --attention causal need a formula; leave them out to trace the model ({error})"
+                f"--recompute and --attention need a formula; leave them out to trace the model ({error})"
             ) from None
         with building_a_model("toolkit.flops.trace_flops"):
             count = flops.trace_flops(config, args.seq_len, training=not args.inference)

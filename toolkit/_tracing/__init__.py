@@ -1,15 +1,18 @@
-"""Building a model without memory, and running a training step with observers.
+"""Run one training step without memory or side effects, and return it as data: a `Trace`.
 
-`runner.prepare` turns a config or a live model into something that one process can run, and `runner.run_step` runs it
-and leaves it as it was. The runner measures nothing: that is for an `Observer`, such as the ledger of FLOPs.
-`folding.Folding` is the observer that skips repeated layers, and tells the others which layer is running.
+One trace answers three questions. `flops` adds up its operators' FLOPs, `memory` its allocations, and a forecast of
+time would price both.
 
-| Job | Files |
-|---|---|
-| What to call the model with | `calls`, `samples`, `positions` |
-| A model without memory | `meta_models` builds it; `meta_shapes`, `meta_values` and `phantoms` let it run |
-| Leaving a live model as it was | `sandbox`, `layer_drop` |
-| One layer for many | `layers` tells which are alike; `folding` skips their calls; `merging` shares their objects |
+    model or config, RunSpec ─► stand-in ─► copy with fake tensors ─► forward and backward ─► Trace
+                                models/     isolation/                step, recorder          trace
 
-These files import torch, so features import them inside the functions that need them.
+1. `models` builds the stand-in: the model on the meta device, with the run's dtypes, adapters, quantisation and
+   checkpointing. `folding` makes its identical layers share one module.
+2. `step` runs a copy of it in a sandbox from `isolation`, on fake tensors that pass for a CPU's. `kernels` stands in
+   for what a GPU, bitsandbytes or Liger would run instead.
+3. `recorder` notes each operator, with its cost from `_costs` and its memory from `allocations`. `uncounted` names the
+   weights whose work has no formula. `folding` then repeats the records for the layers that were skipped.
+
+`optimizer` steps an optimizer in the same way. All files but `trace` import torch, so features import them inside the
+functions that need them.
 """

@@ -1,46 +1,26 @@
 """The arguments of one call to a model."""
 
-import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from toolkit._backends.torch.dispatch import tree_leaves
+from toolkit._backends.torch.dispatch import Args, Kwargs, tree_leaves
 
 
 class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
 
 
-def as_call(inputs: Any) -> Call:
+def as_call(inputs: object) -> Call:
     """The call that a user means by a tensor, a tuple of arguments or a dict of keyword arguments."""
     if isinstance(inputs, Call):
         return inputs
     if isinstance(inputs, Mapping):
         return Call((), dict(inputs))
     return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
-
-
-def token_call(model: Module, length: int, batch_size: int = 1) -> Call:
-    """Made-up sequences of `length` token ids, passed in the way that `model` takes them."""
-    ids = torch.ones(batch_size, length, dtype=torch.long)
-    config = getattr(model, "config", None)
-    if not hasattr(config, "model_type"):
-        return Call((ids,), {})
-    batch = {"input_ids": ids}
-    # Without a mask, models look for padding among the ids, and warn if they find any.
-    if "attention_mask" in inspect.signature(type(model).forward).parameters:
-        batch["attention_mask"] = torch.ones_like(ids)
-    if getattr(config, "is_encoder_decoder", False):
-        batch["decoder_input_ids"] = ids
-        end_of_text = getattr(config, "eos_token_id", None)
-        if isinstance(end_of_text, int):
-            ids[:, -1] = end_of_text  # the classification heads of BART and T5 read the state at this token
-    return Call((), batch)
 
 
 def count_tokens(call: Call) -> int:

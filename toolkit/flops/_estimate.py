@@ -32,6 +32,7 @@ _RECOMPUTED_PARTS = {
 }
 _ATTENTION = {
     "dense": "dense attention (the whole s×s matrix)",
+    "windowed": "windowed attention (each query against a whole window, or the whole sequence)",
     "causal": "causal attention (only the pairs that the mask allows)",
 }
 # The parts of a multimodal model that text does not pass through. Freezing them changes no count here.
@@ -43,7 +44,7 @@ def estimate_flops(
     seq_len: int | Sequence[int],
     *,
     recompute: Literal["core_attn", "full_attn", "full"] | None = None,
-    attention: Literal["dense", "causal"] = "dense",
+    attention: Literal["dense", "windowed", "causal"] = "dense",
 ) -> FlopCount:
     """The exact matmul FLOPs of training every weight of a model on one sequence, from its config.
 
@@ -61,8 +62,9 @@ def estimate_flops(
             warning.
         recompute: What activation checkpointing runs again: the attention matrix, attention with its
             projections, or whole layers.
-        attention: "dense" counts every query-key pair, as PaLM and torchtitan do; "causal" counts those that
-            the mask allows, sliding windows included.
+        attention: "dense" counts every query-key pair, as PaLM and torchtitan do; "windowed" counts
+            `min(seq_len, window)` keys for each query, as the live meter does; "causal" counts the pairs that the
+            mask allows, sliding windows included.
 
     Returns:
         The FLOPs of each pass, the forward pass's by part, and the number of parameters.
@@ -75,7 +77,7 @@ def estimate_flops(
     if recompute not in tuple(_RECOMPUTED_PARTS):
         raise ValueError(f"recompute is {recompute!r}; expected None, 'core_attn', 'full_attn' or 'full'")
     if attention not in tuple(_ATTENTION):
-        raise ValueError(f"attention is {attention!r}; expected 'dense' or 'causal'")
+        raise ValueError(f"attention is {attention!r}; expected 'dense', 'windowed' or 'causal'")
     lengths = document_lengths(seq_len)
     values = load_config(config)
     try:
@@ -83,12 +85,12 @@ def estimate_flops(
         layers = read_layers(text_values or values)
     except NoFormulaError as error:
         raise UnsupportedModelError(f"{error}. {way_out(config, values)}") from None
-    if attention == "causal" and _is_made_bidirectional(text_values or values):
+    if attention != "dense" and _is_made_bidirectional(text_values or values):
         raise UnsupportedModelError(
             "this config makes a decoder bidirectional, and its mask then depends on the attention kernel; "
             "pass attention='dense', which is also what trace_flops counts"
         )
-    parameters, active, by_part, backward = tally(layers, Counter(lengths), masked=attention == "causal")
+    parameters, active, by_part, backward = tally(layers, Counter(lengths), pairs=attention)
 
     recomputation = f", {recompute} recomputation" if recompute else ""
     convention = f"Estimated: matmuls only, 2 FLOPs per multiply-add, {_ATTENTION[attention]}{recomputation}."

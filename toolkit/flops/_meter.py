@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
@@ -19,11 +20,14 @@ from toolkit.flops._window import Throughput, Window, Work
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from toolkit.flops._watching.watcher import Watcher
+
 _IMPOSSIBLE_MFU = (
     "MFU is {mfu:.0%}, which no device can reach. The likely causes: the peak ({peak:.3g} FLOP/s) is that of another "
     "device or precision, or is not in FLOP/s; the tokens or FLOPs are those of all devices and not of this one; or "
     "work was done while the meter was paused. Pass the right peak="
 )
+_COUNT_BY_HAND = "ThroughputMeter(flops) takes a count of your own, such as that of estimate_flops"
 
 
 class ThroughputMeter:
@@ -57,6 +61,9 @@ class ThroughputMeter:
         self._peak = _current_peak() if peak is None else check_number("peak", peak)
         self._is_warm = False
         self._warned: set[str] = set()
+        self._watcher: Watcher | None = None
+        self._stop_watching: weakref.finalize[[], Self] | None = None
+        self._seeks_peak = False
 
     @classmethod
     def for_model(
@@ -91,9 +98,10 @@ class ThroughputMeter:
         """
         if not is_module(model):
             raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-        from toolkit.flops._model_meter import ModelMeter
-
-        return ModelMeter(model, peak=peak, window=window, shared_by=shared_by)
+        shared_by = None if shared_by is None else check_integer("shared_by", shared_by)
+        meter = cls(1, peak=1 if peak is None else peak, window=window)
+        meter._watch(model, seeks_peak=peak is None, shared_by=shared_by, window=window)
+        return meter
 
     def step(self, tokens: float | None = None) -> Throughput:
         """Call after each optimizer step.
@@ -108,7 +116,13 @@ class ThroughputMeter:
             TypeError: `tokens` is missing, or was given to a meter that watches a model.
             ValueError: `tokens` is negative, or the meter is closed.
         """
-        self._credit(tokens)
+        if self._watcher is None:
+            tokens = check_number("tokens", tokens, allow_zero=True)
+            self._window.step(Work(tokens, tokens * self._model_flops, tokens * self._hardware_flops))
+        elif tokens is not None:
+            raise TypeError(f"tokens is {tokens!r}, but this meter counts them itself; call step() without them")
+        else:
+            self._end_watched_step(self._watcher)
         if not self._is_warm:
             self._is_warm = True
             self._window.start()
@@ -132,25 +146,26 @@ class ThroughputMeter:
         Raises:
             TypeError: The meter watches no model.
         """
-        raise TypeError("only a meter from ThroughputMeter.for_model reads batches; pass the tokens to step()")
+        if self._watcher is None:
+            raise TypeError("only a meter from ThroughputMeter.for_model reads batches; pass the tokens to step()")
+        self._watcher.record(batch)
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
         """Leave the time and the work in this block out of the figures."""
-        was_running = self._window.running
-        self._window.stop()
-        try:
+        with self._window.stopped(), contextlib.nullcontext() if self._watcher is None else self._watcher.paused():
             yield
-        finally:
-            if was_running:
-                self._window.start()
 
     def discard(self) -> None:
         """Leave out the time and the work since the last step: for a pause that is known only once it is over."""
         self._window.discard()
+        if self._watcher is not None:
+            self._watcher.discard()
 
     def close(self) -> None:
         """Stop watching the model, if there is one, and remove the hooks."""
+        if self._stop_watching is not None:
+            self._stop_watching()
 
     def __enter__(self) -> Self:
         return self
@@ -158,10 +173,42 @@ class ThroughputMeter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _credit(self, tokens: float | None) -> None:
-        """Tell the window what the step that has just ended did."""
-        tokens = check_number("tokens", tokens, allow_zero=True)
-        self._window.step(Work(tokens, tokens * self._model_flops, tokens * self._hardware_flops))
+    def _watch(self, model: Module, *, seeks_peak: bool, shared_by: int | None, window: int) -> None:
+        from toolkit.flops._watching.watcher import Watcher
+
+        if seeks_peak:  # it is looked up for the first work that is seen
+            self._seeks_peak, self._peak = True, None
+        self._watcher = Watcher(model, shared_by=shared_by, window=window)
+        self._stop_watching = weakref.finalize(self, self._watcher.close)  # a meter that is dropped must not linger
+
+    def _end_watched_step(self, watcher: Watcher) -> None:
+        if not (self._stop_watching and self._stop_watching.alive):
+            raise ValueError("the meter is closed; make another with ThroughputMeter.for_model")
+        with self._window.stopped():  # tracing, and measuring a CPU, are no training time
+            try:
+                self._window.step(watcher.end_step())
+                watcher.begin_step()
+            except Exception as error:  # no fault in counting may end the run
+                watcher.problem = f"counting failed ({type(error).__name__}: {error})"
+                watcher.discard()
+                self._window.step(Work(None, None, None))
+            if watcher.usual_flops:
+                self._window.device = next(iter(watcher.usual_flops)).device
+                if self._seeks_peak:
+                    self._look_up_peak(watcher)
+        if watcher.problem is not None:
+            message = f"FLOP/s, MFU and HFU are left out: {watcher.problem}. {_COUNT_BY_HAND}"
+            self._warn_once("flops", message, stacklevel=4)
+
+    def _look_up_peak(self, watcher: Watcher) -> None:
+        from toolkit.flops._watching.peak import peak_of
+
+        self._seeks_peak = False
+        try:
+            with watcher.paused():  # a CPU is measured with matmuls
+                self._peak = peak_of(watcher.usual_flops)
+        except UnknownDeviceError as error:
+            self._warn_once("peak", f"there will be no mfu or hfu: {error}", stacklevel=5)
 
     def _warn_once(self, topic: str, message: str, stacklevel: int = 3) -> None:
         if topic not in self._warned:

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from toolkit._architecture.config import ConfigLike, load_config
 from toolkit._architecture.families import read_layers
-from toolkit._architecture.layers import PARTS
 from toolkit._architecture.multimodal import language_model
 from toolkit._architecture.positions import beyond_positions
 from toolkit._base.imports import is_module
 from toolkit.errors import UnsupportedModelError
 from toolkit.flops._arguments import document_lengths
 from toolkit.flops._count import FlopCount
+from toolkit.flops._totals import add_up
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
 
 _CONVENTION = "matmuls and convolutions, 2 FLOPs per multiply-add, dense attention (the whole s×s matrix)."
 
@@ -40,8 +41,8 @@ def trace_flops(
     >>> round(trace_flops(vit_b_16, training=False).macs / 1e9, 2)
     17.56
 
-    A live model's weights, gradients, buffers and mode, and the random state, are as they were afterwards. One rank
-    can call this alone, and gets the count of the unsharded model.
+    A copy of the model is run, so nothing about it or the process changes. One rank can call this alone, and gets the
+    count of the unsharded model.
 
     Args:
         model_or_config: Any module; or a dict, a config.json or its folder, or a config object, whose model is
@@ -82,29 +83,23 @@ def _has_formula(values: dict[str, Any], length: int) -> bool:
     return not beyond_positions(text_values, length)
 
 
-def _trace(subject: Module | dict[str, Any], lengths: list[int], inputs: Any, training: bool) -> FlopCount:
-    import torch
-
+def _trace(source: Module | dict[str, Any], lengths: list[int], inputs: object, training: bool) -> FlopCount:
     from toolkit._tracing.calls import as_call, count_tokens
-    from toolkit._tracing.meta_models import StandIn
-    from toolkit._tracing.positions import naming_excess_length
-    from toolkit._tracing.runner import prepare
-    from toolkit._tracing.samples import Sample, also_takes_other_media, made_up_sample, takes_text_alone
-    from toolkit.flops._counting.ledger import BACKWARD, RECOMPUTE
-    from toolkit.flops._counting.step import SURPLUS, Totals, count_step
+    from toolkit._tracing.models.positions import naming_excess_length
+    from toolkit._tracing.models.samples import Sample, also_takes_other_media, made_up_sample, takes_text_alone
+    from toolkit.flops._tracer import FlopTracer
 
-    # Neither dtypes nor ties change a count, and every model runs in float32 with eager attention.
-    model, inventory = prepare(subject, StandIn(dtype=torch.float32, keep_ties=False, attention="eager"))
     made_up = inputs is None
+    tracer = FlopTracer(source, training=training)
+    model, inventory = tracer.model, tracer.inventory
     if made_up:
         repeats_by_length: Counter[int | None] = Counter(lengths) or Counter([None])
         samples = [(made_up_sample(model, length), repeats) for length, repeats in repeats_by_length.items()]
     else:
         samples = [(Sample(as_call(inputs), ""), 1)]
-    totals = Totals()
     with naming_excess_length(model, max(lengths, default=0)) as caveat:
-        for sample, repeats in samples:
-            totals.add(count_step(model, inventory, sample.call, made_up=made_up, training=training), repeats)
+        # Only real weights refuse a position that their table lacks.
+        traces = [(tracer.trace(sample.call, made_up=made_up, with_values=bool(caveat)), n) for sample, n in samples]
     if caveat:
         warnings.warn(caveat, stacklevel=3)
 
@@ -112,20 +107,18 @@ def _trace(subject: Module | dict[str, Any], lengths: list[int], inputs: Any, tr
     method = "Traced" if training else "Traced in inference"
     text_only = made_up and takes_text_alone(model) and also_takes_other_media(model)
     remark = "The parameters are the whole model's." if text_only else first_sample.description
-    by_part = {part: totals.by_account[part] for part in PARTS}
-    if totals.by_account["other"]:
-        by_part["other"] = totals.by_account["other"]
+    totals = add_up(traces)
     return FlopCount(
-        forward=sum(by_part.values()),
-        backward=totals.by_account[BACKWARD],
-        recompute=totals.by_account[RECOMPUTE],
+        forward=totals.by_phase["forward"],
+        backward=totals.by_phase["backward"],
+        recompute=totals.by_phase["recompute"],
         tokens=sum(lengths) or count_tokens(first_sample.call),
         parameters=inventory.total,
         active_parameters=inventory.active,
-        by_part=by_part,
+        by_part=totals.by_part,
         convention=f"{method}: {_CONVENTION} {remark}".rstrip(),
-        surplus=totals.by_account[SURPLUS],
-        by_module=dict(totals.by_module),
-        uncounted=tuple(totals.uncounted),
+        surplus=totals.surplus,
+        by_module=totals.by_module,
+        uncounted=totals.uncounted,
         language_model_only=text_only,
     )

@@ -6,11 +6,13 @@ slow the run. Instead, each start and stop records an event on the device, and a
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from toolkit._base.results import Result
 
@@ -59,8 +61,15 @@ class Throughput(Result):
         return ", ".join(figures) or "warming up"
 
 
+class Event(Protocol):
+    """A CUDA event."""
+
+    def query(self) -> bool: ...
+    def elapsed_time(self, end: Self) -> float: ...
+
+
 class _HostEvent:
-    """The interface of a CUDA event, for work that is done by the time the call returns."""
+    """An event for work that is done by the time the call returns."""
 
     def __init__(self) -> None:
         self.moment = time.perf_counter()
@@ -72,7 +81,7 @@ class _HostEvent:
         return 1000 * (end.moment - self.moment)
 
 
-def event_now(device: torch.device | None = None) -> Any:
+def event_now(device: torch.device | None = None) -> Event:
     """An event that happens when a device, by default the current one, has done all that is queued. It never waits."""
     torch = sys.modules.get("torch")
     if torch is None:
@@ -85,15 +94,15 @@ def event_now(device: torch.device | None = None) -> Any:
                 event.record()
             else:
                 event.record(backend.current_stream(device))
-            return event
+            return event  # type: ignore[no-any-return]
     if sys.platform == "darwin" and torch.backends.mps.is_available():
         torch.mps.synchronize()
     return _HostEvent()
 
 
 class _Span(NamedTuple):
-    start: Any
-    end: Any
+    start: Event
+    end: Event
 
 
 class Work(NamedTuple):
@@ -105,6 +114,10 @@ class Work(NamedTuple):
     real_tokens: float | None = None
     trained_tokens: float | None = None
 
+    @property
+    def refutes(self) -> int:
+        return 0
+
     def is_ready(self) -> bool:
         return True
 
@@ -114,6 +127,10 @@ class Work(NamedTuple):
 
 class PendingWork(Protocol):
     """Work whose figures the device may not have delivered yet."""
+
+    @property
+    def refutes(self) -> int:
+        """How many of the steps before this one have turned out to be wrong, and are to be left out."""
 
     def is_ready(self) -> bool: ...
 
@@ -139,27 +156,30 @@ class Window:
 
     def __init__(self, size: int) -> None:
         self.device: torch.device | None = None  # the one that is timed; change it only while stopped
-        self._started: Any = None
+        self._started: Event | None = None
         self._spans: list[_Span] = []  # of the current step
         self._unfinished: deque[tuple[list[_Span], PendingWork]] = deque()  # the device may still be running these
         # The window is the last less the first, so its size does not slow `read`.
         self._totals = deque([_Totals()], maxlen=size + 1)
 
-    @property
-    def running(self) -> bool:
-        return self._started is not None
-
     def start(self) -> None:
         self._started = event_now(self.device)
 
-    def stop(self) -> None:
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        was_running = self._started is not None
         self._lap()
         self._started = None
+        try:
+            yield
+        finally:
+            if was_running:
+                self.start()
 
     def discard(self) -> None:
         """Drop the time since the last step."""
         self._spans = []
-        if self.running:
+        if self._started is not None:
             self.start()
 
     def step(self, work: PendingWork) -> None:
@@ -200,6 +220,9 @@ class Window:
                 return
             self._unfinished.popleft()
             work = pending.result()
+            refuted = min(pending.refutes, len(self._totals) - 1)
+            for index in range(-refuted, 0):
+                self._totals[index] = self._totals[-refuted - 1]
             if work is None:  # the step keeps its place, so that older ones are not passed off as recent
                 self._totals.append(self._totals[-1])
             else:

@@ -7,9 +7,9 @@ False
 True
 """
 
+from toolkit._runs.spec import Setup
 from toolkit.memory._estimate import estimate_memory, largest_batch
 from toolkit.memory._measure import MeasuredMemory, measure_memory
 from toolkit.memory._result import MemoryEstimate
-from toolkit.memory._setup import Setup
 
 __all__ = ["MeasuredMemory", "MemoryEstimate", "Setup", "estimate_memory", "largest_batch", "measure_memory"]

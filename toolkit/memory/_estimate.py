@@ -1,18 +1,20 @@
-"""The two questions: how much memory, and how large a batch."""
+"""How much memory, and how large a batch: read the run, build the model, trace a step, and add it up."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from toolkit._architecture.config import ConfigLike, load_config
 from toolkit._base.arguments import check_integer
 from toolkit._base.imports import is_module
+from toolkit._runs.spec import RunSpec, Setup, read_setup
+from toolkit.errors import UnsupportedModelError
 from toolkit.memory._result import MemoryEstimate
 from toolkit.memory._search import largest_that_fits
-from toolkit.memory._setup import Run, Setup, checked
 
 if TYPE_CHECKING:
-    from toolkit.memory._planner import Planner
+    from toolkit._tracing.step import Tracer
 
 
 def estimate_memory(
@@ -48,12 +50,12 @@ def estimate_memory(
     if (seq_len is None) == (inputs is None):
         raise ValueError(f"expected either seq_len or inputs, got {'neither' if inputs is None else 'both'}")
     batch_size = check_integer("batch_size", batch_size)
-    if inputs is None:
-        seq_len = check_integer("seq_len", seq_len)
-        return _planner(model_or_config, checked(setup)).for_tokens(seq_len, batch_size)
-    if batch_size != 1:
+    if inputs is not None and batch_size != 1:
         raise ValueError(f"batch_size is {batch_size}, but inputs is a whole batch already; pass only one of them")
-    return _planner(model_or_config, checked(setup)).for_inputs(inputs)
+    seq_len = None if seq_len is None else check_integer("seq_len", seq_len)
+    run = read_setup(setup)
+    tracer = _tracer(model_or_config, run)
+    return _for_inputs(tracer, run, inputs) if seq_len is None else _for_tokens(tracer, run, seq_len, batch_size)
 
 
 def largest_batch(model_or_config: ConfigLike, seq_len: int, **setup: Unpack[Setup]) -> int:
@@ -77,18 +79,44 @@ def largest_batch(model_or_config: ConfigLike, seq_len: int, **setup: Unpack[Set
         UnsupportedModelError: The model could not be built or traced.
     """
     seq_len = check_integer("seq_len", seq_len)
-    run = checked(setup)
+    run = read_setup(setup)
     if run.device.capacity is None:
         raise ValueError(
             f"the capacity of {run.device.name!r} is not known; pass a device such as 'RTX 4090', or capacity='24GiB'"
         )
-    planner = _planner(model_or_config, run)
-    return largest_that_fits(lambda batch_size: planner.for_tokens(seq_len, batch_size), run.device.capacity)
+    tracer = _tracer(model_or_config, run)
+    return largest_that_fits(lambda batch_size: _for_tokens(tracer, run, seq_len, batch_size), run.device.capacity)
 
 
-def _planner(model_or_config: ConfigLike, run: Run) -> Planner:
-    subject = model_or_config if is_module(model_or_config) else load_config(model_or_config)
+def _tracer(model_or_config: ConfigLike, run: RunSpec) -> Tracer:
+    source = model_or_config if is_module(model_or_config) else load_config(model_or_config)
 
-    from toolkit.memory._planner import Planner
+    from toolkit._tracing.step import Tracer
 
-    return Planner(subject, run)
+    tracer = Tracer(source, run, if_values_are_read="only a real step under measure_memory can tell")
+    stand_in = tracer.stand_in
+    if stand_in.unknown_memory:
+        raise UnsupportedModelError(stand_in.unknown_memory)
+    if not any(parameter.requires_grad for parameter in stand_in.model.parameters()):
+        cause = "quantised weights cannot be trained" if stand_in.packed else "every parameter is frozen"
+        raise ValueError(f"{cause}, so there is nothing to train; add lora (a rank or a peft config), or train in full")
+    return tracer
+
+
+def _for_tokens(tracer: Tracer, run: RunSpec, seq_len: int, batch_size: int) -> MemoryEstimate:
+    from toolkit._tracing.models.positions import naming_excess_length
+    from toolkit._tracing.models.samples import training_call
+    from toolkit.memory._timeline import add_up
+
+    call = training_call(tracer.stand_in.model, seq_len, batch_size)
+    with naming_excess_length(tracer.stand_in.model, seq_len) as caveat:
+        estimate = add_up(tracer.trace(call, made_up=True), run)
+    setup = {"batch_size": batch_size, "seq_len": seq_len, **estimate.setup}
+    return replace(estimate, setup=setup, notes=(*estimate.notes, f"{caveat}.") if caveat else estimate.notes)
+
+
+def _for_inputs(tracer: Tracer, run: RunSpec, inputs: object) -> MemoryEstimate:
+    from toolkit._tracing.calls import as_call
+    from toolkit.memory._timeline import add_up
+
+    return add_up(tracer.trace(as_call(inputs), made_up=False), run)

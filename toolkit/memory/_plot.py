@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
 from toolkit._base.text import format_bytes, printable
-from toolkit.memory._result import Moment
-
-if TYPE_CHECKING:
-    from toolkit.memory._result import MemoryEstimate
+from toolkit.memory._moment import Moment
 
 # From the bottom up, the steadiest first.
 _COLOURS = {
@@ -25,26 +21,27 @@ _COLOURS = {
 _RED = "#c0392b"
 
 
-def plot_step(estimate: MemoryEstimate, timeline: Sequence[Moment]) -> Figure:
-    top = max(estimate.peak, estimate.capacity or 0)
+def plot_step(timeline: Sequence[Moment], device: str, *, required: int, capacity: int | None) -> Figure:
+    totals = [moment.total for moment in timeline]
+    peak = max(totals)
+    top = max(peak, capacity or 0)
     unit_name, unit = ("GiB", 2**30) if top >= 2**30 else ("MiB", 2**20)
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
 
-    kinds = [kind for kind in _COLOURS if getattr(estimate, kind)]
+    kinds = [kind for kind in _COLOURS if any(getattr(moment, kind) for moment in timeline)]
     layers = [[getattr(moment, kind) / unit for moment in timeline] for kind in kinds]
     colours = [_COLOURS[kind] for kind in kinds]
     axes.stackplot(range(len(timeline)), layers, labels=kinds, colors=colours, linewidth=0)
 
-    totals = [moment.total for moment in timeline]
-    peak_label = f"peak, {format_bytes(estimate.peak)}"
-    axes.plot(totals.index(estimate.peak), estimate.peak / unit, "o", color="black", label=peak_label, clip_on=False)
-    if estimate.required != estimate.peak:
-        label = f"needed, {format_bytes(estimate.required)}"
-        axes.axhline(estimate.required / unit, color="0.3", linestyle=":", label=label)
-    if estimate.capacity is not None:
-        label = f"capacity, {format_bytes(estimate.capacity)}"
-        axes.axhline(estimate.capacity / unit, color=_RED, linestyle="--", label=label)
+    peak_label = f"peak, {format_bytes(peak)}"
+    axes.plot(totals.index(peak), peak / unit, "o", color="black", label=peak_label, clip_on=False)
+    if required != peak:
+        label = f"needed, {format_bytes(required)}"
+        axes.axhline(required / unit, color="0.3", linestyle=":", label=label)
+    if capacity is not None:
+        label = f"capacity, {format_bytes(capacity)}"
+        axes.axhline(capacity / unit, color=_RED, linestyle="--", label=label)
 
     start = 0
     middles = {}
@@ -57,7 +54,7 @@ def plot_step(estimate: MemoryEstimate, timeline: Sequence[Moment]) -> Figure:
     axes.set_xticks(list(middles.values()), list(middles))
     axes.tick_params(axis="x", length=0)
     axes.set(xlim=(0, len(timeline) - 1), ylim=(0, None), ylabel=unit_name)
-    axes.set_title(f"One training step on {printable(estimate.setup['device'])}", loc="left", parse_math=False)
+    axes.set_title(f"One training step on {printable(device)}", loc="left", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False)

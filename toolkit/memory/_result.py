@@ -5,11 +5,12 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from toolkit._base.results import TabularResult
 from toolkit._base.text import Table, format_bytes
-from toolkit.memory._capacity import CONTEXT, SLACK
+from toolkit._devices import CONTEXT, SLACK
+from toolkit.memory._moment import Moment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,27 +18,9 @@ if TYPE_CHECKING:
 _LINE_WIDTH = 100
 
 
-class Moment(NamedTuple):
-    """The bytes of each kind at one point of a step."""
-
-    phase: str
-    weights: int
-    gradients: int
-    optimizer: int
-    activations: int
-    workspace: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.workspace
-
-
-KINDS = Moment._fields[1:]
-
-
 @dataclass(frozen=True)
 class MemoryEstimate(TabularResult):
-    """Bytes on one device. Each kind is the most that it reaches, so together they may exceed `peak`.
+    """Bytes on one device. Each kind is given at its own peak, so together they may exceed `peak`.
 
     >>> from toolkit.memory import estimate_memory
     >>> estimate = estimate_memory({"model_type": "gpt2"}, 128, optimizer="sgd", device="cpu")
@@ -84,7 +67,7 @@ class MemoryEstimate(TabularResult):
         """
         from toolkit.memory._plot import plot_step
 
-        return plot_step(self, self._timeline)
+        return plot_step(self._timeline, self.setup["device"], required=self.required, capacity=self.capacity)
 
     def _table(self) -> Table:
         rows = []

@@ -39,11 +39,9 @@ def built_if_config(model: Any) -> Module | Mapping[str, Any]:
             f"got {type(model).__name__}{hint}"
         )
     values = load_config(model)
-    from toolkit._tracing.meta_models import StandIn
-    from toolkit._tracing.runner import prepare
+    from toolkit._tracing.models.from_config import model_from_config
 
-    built, _ = prepare(values, StandIn())
-    return built
+    return model_from_config(values)
 
 
 def inventory_of(model: Module | Mapping[str, Any]) -> Inventory:

@@ -42,7 +42,7 @@ def check_blueprint(tables: TokenTables, rows: int) -> None:
 
 def planned_shapes(tables: TokenTables, changes: Mapping[int, int]) -> dict[str, tuple[int, ...]]:
     """The shapes of the same model with other sizes, built on the meta device; none if that cannot be done."""
-    from toolkit._tracing.meta_models import build_without_memory
+    from toolkit._tracing.models.from_config import build_without_memory
 
     # Build transformers' class and not a user's subclass, whose constructor may do anything, such as load weights.
     model_class = transformers_class(tables.model)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
 from toolkit._base.arguments import check_factor, check_integer
 from toolkit.params import GradientMonitor
-from toolkit.trainer._callback import AttachableCallback
+from toolkit.trainer._callback import WatchingCallback
 
 
-class GradientCallback(AttachableCallback):
+class GradientCallback(WatchingCallback):
     """Stops at a NaN or infinite gradient and names its cause; warns of spikes, and of a run that learns nothing.
 
     >>> callback = GradientCallback()  # then callback.attach(trainer)
@@ -32,26 +34,23 @@ class GradientCallback(AttachableCallback):
         self._patience = check_integer("patience", patience)
         self._monitor: GradientMonitor | None = None  # during a run
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close()  # an earlier run may have ended in an exception
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._begin_run()
         self._monitor = self._new_monitor(kwargs)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self._monitor is None:  # the callback was added in the middle of the run
             self._monitor = self._new_monitor(kwargs)
-        try:
-            self._monitor.check(step=state.global_step + 1)
-        except BaseException:
-            self._close()  # the Trainer does not call `on_train_end` after an exception
-            raise
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close()
+        self._monitor.check(step=state.global_step + 1)
 
     def _new_monitor(self, run: dict[str, Any]) -> GradientMonitor:
         return GradientMonitor(run["model"], spike=self._spike, patience=self._patience, optimizer=run.get("optimizer"))
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._monitor is not None:
             self._monitor.close()
         self._monitor = None

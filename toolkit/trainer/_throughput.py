@@ -3,13 +3,15 @@
 import warnings
 from typing import Any
 
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
 from toolkit._base.arguments import check_integer, check_number
 from toolkit.errors import TrainingWarning
 from toolkit.flops import ThroughputMeter
-from toolkit.trainer._callback import AttachableCallback
+from toolkit.trainer._callback import WatchingCallback
 
 
-class ThroughputCallback(AttachableCallback):
+class ThroughputCallback(WatchingCallback):
     """Adds the figures of a `toolkit.flops.Throughput`, such as `mfu`, to each log of the training loss.
 
     >>> callback = ThroughputCallback(peak=312e12)  # then callback.attach(trainer)
@@ -33,7 +35,9 @@ class ThroughputCallback(AttachableCallback):
         self._meter: ThroughputMeter | None = None
         self._has_paused = False
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if not self._attached and args.report_to and state.is_world_process_zero:
             warnings.warn(
                 f"the reporters ({', '.join(args.report_to)}) run before ThroughputCallback and will miss its figures; "
@@ -47,26 +51,28 @@ class ThroughputCallback(AttachableCallback):
                 TrainingWarning,
                 stacklevel=2,
             )
-        self._close()  # the meter of a run that ended in an exception
+        self._begin_run()
         model, ranks = kwargs["model"], _autotp_size(args)
         self._meter = ThroughputMeter.for_model(model, peak=self._peak, window=self._window, shared_by=ranks)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self._meter is not None and self._has_paused:
             self._meter.discard()
         self._has_paused = False
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._meter is not None:
             self._meter.step()
 
-    def _note_pause(self, *args: Any, **kwargs: Any) -> None:
+    def _note_pause(self, *args: object, **kwargs: object) -> None:
         """The Trainer tells of these only afterwards, so their time is dropped when the next step begins."""
         self._has_paused = True
 
     on_evaluate = on_predict = on_save = _note_pause
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         if self._meter is None or "loss" not in logs:
             return
@@ -77,21 +83,18 @@ class ThroughputCallback(AttachableCallback):
         if state.log_history:
             state.log_history[-1].update(figures)  # the Trainer copied the logs there before calling us
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close()
-
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._meter is not None:
             self._meter.close()
         self._meter = None
 
 
-def _shares_device_with_vllm(args: Any) -> bool:
+def _shares_device_with_vllm(args: TrainingArguments) -> bool:
     """As trl's online trainers say it. In their other mode, vLLM is a server with devices of its own."""
     return bool(getattr(args, "use_vllm", False)) and getattr(args, "vllm_mode", None) == "colocate"
 
 
-def _autotp_size(args: Any) -> int | None:
+def _autotp_size(args: TrainingArguments) -> int | None:
     """DeepSpeed's tensor parallelism is the one kind that the meter cannot read from the model."""
     config = getattr(getattr(args, "deepspeed_plugin", None), "deepspeed_config", None) or {}
     return config.get("tensor_parallel", {}).get("autotp_size") or None

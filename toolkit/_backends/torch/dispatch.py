@@ -1,21 +1,26 @@
-"""torch's machinery for watching operators: dispatch modes, pytrees and private operators. This file imports torch.
+"""Dispatch modes, operator schemas, pytrees and the names of private operators. This file imports torch.
 
-Run on torch 2.6, 2.13 and 2.14.
+Run on torch 2.6 and 2.14.
 """
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
-from torch.utils.flop_counter import FlopCounterMode
+
+Operator: TypeAlias = torch._ops.OpOverload
+Function: TypeAlias = Callable[..., Any]
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
 
 FUSED_ATTENTION = (
     "aten._scaled_dot_product_flash_attention",
@@ -29,81 +34,170 @@ GROUPED_MATMULS = ("aten._grouped_mm", "aten._scaled_grouped_mm")
 RECURRENT_LAYERS = ("aten._cudnn_rnn", "aten.miopen_rnn", "aten.mkldnn_rnn_layer")
 INT8_MATMUL = "aten._int_mm"
 FLOAT8_MATMUL = "aten._scaled_mm"
+TO_COPY = "aten._to_copy"  # what `to()` runs
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `item()` runs
-_TOTAL = "Global"  # the name under which torch's counter keeps its total
+# Where a schema misleads. The first brings in a new tensor that was made from Python's numbers.
+_IS_VIEW = {"aten.lift_fresh": False, "aten._unsafe_view": True, "aten.unsafe_split": True}
 
 
-def writes_in_place(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
+class Schema(NamedTuple):
+    """What an operator does with its arguments."""
 
+    name: str  # without the overload, such as "aten.mm"
+    arguments: tuple[str, ...]
+    written: tuple[int, ...]  # the positions of the arguments whose values it may change
+    is_view: bool
+    reshapes_in_place: bool  # such as `unsqueeze_`
+    returns_nothing: bool
+    takes_device: bool
+    is_random: bool
+    is_pointwise: bool
 
-def returns_nothing(operator: Any) -> bool:
-    return not operator._schema.returns
+    def written_tensors(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        return tensors_in(args[i] if i < len(args) else kwargs.get(self.arguments[i]) for i in self.written)
 
 
 @functools.cache
-def takes_device(operator: Any) -> bool:
-    return any(argument.name == "device" and argument.kwarg_only for argument in operator._schema.arguments)
+def schema_of(operator: Operator) -> Schema:
+    schema, name = operator._schema, str(operator.overloadpacket)
+    names = tuple(argument.name for argument in schema.arguments)
+    reshapes = torch.Tag.inplace_view in operator.tags
+    # Batch norm's running statistics and the output of a collective are written to, though no schema says so.
+    declared = torch._C._SchemaInfo(schema)  # type: ignore[attr-defined]
+    written = [i for i, key in enumerate(names) if declared.is_mutable(key) or (operator.namespace, i) == ("c10d", 0)]
+    return Schema(
+        name=name,
+        arguments=names,
+        written=() if reshapes else tuple(written),
+        is_view=_IS_VIEW.get(name, operator.is_view),
+        reshapes_in_place=reshapes,
+        returns_nothing=not schema.returns,
+        takes_device=any(argument.name == "device" and argument.kwarg_only for argument in schema.arguments),
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        is_pointwise=torch.Tag.pointwise in operator.tags,
+    )
 
 
-def is_inside_checkpoint() -> bool:
-    """Whether something else, such as non-reentrant checkpointing, now decides what autograd saves."""
-    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # new in torch 2.8
-    return top_hooks is not None and top_hooks(True) is not None
+def tensors_in(arguments: Iterable[object]) -> list[Tensor]:
+    """Quicker than `tree_leaves`, since an operator's arguments are nested one deep at most."""
+    tensors = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+        elif isinstance(argument, list | tuple):
+            tensors += [value for value in argument if isinstance(value, Tensor)]
+    return tensors
 
 
-class WrapperTensor(torch.Tensor):
-    """The base of a tensor on the CPU that has no data, and whose `__torch_dispatch__` does all its work."""
+def map_tensors(function: Callable[[Tensor], object], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """An operator's arguments, with `function` applied to each tensor."""
+    mapped = functools.partial(_map_argument, function)
+    return tuple(map(mapped, args)), {name: mapped(value) for name, value in kwargs.items()}
+
+
+def _map_argument(function: Callable[[Tensor], object], argument: object) -> object:
+    if isinstance(argument, list | tuple):
+        return [function(value) if isinstance(value, Tensor) else value for value in argument]
+    return function(argument) if isinstance(argument, Tensor) else argument
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that affects its own thread only.
+
+    Entering one of torch's also sets flags for the whole process, which stop `torch.compile` in every thread. If two
+    threads overlap, the flags stay set for good.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _python_dispatch._pop_mode()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would wrap each call in `torch.compiler.disable`, which takes longer than most operators
+
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def innermost(self) -> Iterator[None]:
+        """Enter below the modes that are active, so as to see only the operators that they really run."""
+        with _python_dispatch._disable_current_modes() as others, contextlib.ExitStack() as stack:
+            for mode in (self, *reversed(others)):
+                _python_dispatch._push_mode(mode)
+                stack.callback(_python_dispatch._pop_mode, getattr(mode, "_mode_key", None))
+            yield
+
+
+class FunctionMode(TorchFunctionMode):
+    """Has `call(function, args, kwargs)` make each call of torch's Python API."""
+
+    def __init__(self, call: Callable[[Function, Args, Kwargs], object]) -> None:
+        self._call = call
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self._call(func, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def modes_suspended() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """Whether the tensor runs its operators in Python, as a DTensor or one of torchao's does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """A leaf of the same class on the same memory, with a version counter of its own and no hooks."""
+    if is_wrapper_subclass(tensor):
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        data = tensor.detach()
+        return torch.nn.Parameter(data, tensor.requires_grad) if is_parameter else data
+    return Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Turn `tensor` into `other`, in place. `torch.utils.swap_tensors` refuses a tensor that has weak references."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
+class WrapperTensor(Tensor):
+    """The base of a tensor on the CPU that has no data."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def without_data(cls, like: torch.Tensor) -> Self:
-        layout: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+    def without_data(cls, like: Tensor) -> Self:
+        layout: Kwargs = {"strides": like.stride(), "storage_offset": like.storage_offset()}
         return cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=torch.device("cpu"), **layout)
 
-    def adopt_layout(self, like: torch.Tensor) -> None:
+    def adopt_layout(self, like: Tensor) -> None:
         """Take another shape and strides in place. The meta kernel does that without looking for data."""
         with torch.utils._mode_utils.no_dispatch(), torch._C._PreserveDispatchKeyGuard():
             torch._C._set_meta_in_tls_dispatch_include(True)
             self.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
-class ListeningCounter(FlopCounterMode):
-    """torch's counter of FLOPs, with more formulas, which tells a listener of every operator instead of its own tables.
+def torch_flop_formulas() -> Mapping[str, Callable[..., int]]:
+    """The formulas of torch's own counter by operator name, with those that other libraries have registered."""
+    from torch.utils.flop_counter import flop_registry
 
-    `formulas` are given tensors rather than shapes. The listener is given the operator, its arguments, its result and
-    its FLOPs, which are 0 if it has no formula.
-    """
-
-    def __init__(
-        self, formulas: Mapping[str, Callable[..., int]], listener: Callable[[Any, tuple[Any, ...], Any, int], None]
-    ) -> None:
-        by_operator = {}
-        for name, formula in formulas.items():
-            library, _, operator_name = name.partition(".")
-            operator = getattr(getattr(torch.ops, library), operator_name, None)
-            if operator is not None:
-                formula._get_raw = True  # type: ignore[attr-defined]
-                by_operator[operator] = formula
-        super().__init__(display=False, custom_mapping=by_operator)
-        self.mod_tracker: Any = _NoModules()  # the gradient hooks of torch's own tracker fail on some models
-        self._listener = listener
-
-    def _count_flops(self, func_packet: Any, out: Any, args: Any, kwargs: Any) -> Any:
-        by_operator = self.flop_counts[_TOTAL]
-        before = by_operator.get(func_packet, 0)
-        super()._count_flops(func_packet, out, args, kwargs)  # type: ignore[no-untyped-call]
-        self._listener(func_packet, args, out, by_operator.get(func_packet, 0) - before)
-        return out
-
-
-class _NoModules(contextlib.nullcontext[None]):
-    """A module tracker that has everything credited to the total alone."""
-
-    parents = (_TOTAL,)
-
-
-def is_compiler_loaded() -> bool:
-    """Whether anything can have been compiled. Calling `torch.compiler` to ask would load it, which takes seconds."""
-    return "torch._dynamo" in sys.modules
+    return {str(operator): formula for operator, formula in flop_registry.items()}

@@ -41,8 +41,9 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def count_forward_hooks(module: Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+def forward_hooks(module: Module) -> list[object]:
+    """The user's hooks that run before and after a module's forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def components(tensor: Any) -> list[Tensor]:

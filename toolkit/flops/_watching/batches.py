@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from toolkit._backends.torch.dispatch import tree_leaves
 from toolkit._tracing.calls import Call, count_tokens
-from toolkit.flops._window import event_now
+from toolkit.flops._window import Event, event_now
 
 _IGNORED_LABEL = -100
 
@@ -21,7 +21,7 @@ class Sums:
     def __init__(self) -> None:
         self._numbers: Counter[Hashable] = Counter()
         self._tensors: dict[Hashable, Tensor] = {}
-        self._copies: list[tuple[list[Hashable], Tensor, Any]] = []
+        self._copies: list[tuple[list[Hashable], Tensor, Event]] = []
         self._lock = threading.Lock()  # DataParallel calls a model's replicas in several threads
 
     def add(self, name: Hashable, amount: int | Tensor) -> None:
@@ -56,12 +56,13 @@ class Batches(Sums):
     """Totals over the batches of one step.
 
     "tokens" are all positions, "real" those that are no padding and "trained" those with a label. ("rows", n) is the
-    number of rows of length n, and ("pairs", n) that of the pairs of positions in them which share a document.
-    The other totals describe shapes, and serve only to forecast what a step costs.
+    number of rows of length n, and ("pairs", n, window) that of the query-key pairs in them which a layer with
+    that window needs: for each position, the keys of its own document, or a window of those. The other totals describe shapes, and serve only to forecast what a step costs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, windows: Collection[int | None]) -> None:
         super().__init__()
+        self._windows = windows
         self.count = 0
         self.unknown: set[str] = set()  # the totals that some batch gave no means to count
         self.names_its_text = False
@@ -101,10 +102,10 @@ class Batches(Sums):
         positions = call.kwargs.get("position_ids")
         is_packed = mask is None and positions is not None and _is_table(positions) and positions.shape[1] == length
         self.add(("rows", length), rows)
-        if is_packed:
-            self.add(("pairs", length), _pairs_in_documents(positions.expand(rows, length)))  # type: ignore[union-attr]
-        else:
-            self.add(("pairs", length), rows * length**2)
+        for window in self._windows:
+            keys = min(length, window or length)
+            pairs = _pairs_in_documents(positions.expand(rows, length), keys) if is_packed else rows * length * keys  # type: ignore[union-attr]
+            self.add(("pairs", length, window), pairs)
 
     def add_shapes(self, call: Call, kind: str) -> None:
         text = text_of(call)
@@ -167,9 +168,9 @@ def _is_table(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim == 2
 
 
-def _pairs_in_documents(positions: Tensor) -> Tensor:
-    """The sum of the squared lengths of the documents, each of which begins where the positions stop rising."""
+def _pairs_in_documents(positions: Tensor, window: int) -> Tensor:
+    """The sum of `n * min(n, window)` over the documents' lengths. Each begins where the positions stop rising."""
     index = torch.arange(positions.shape[1], device=positions.device)
     is_start = torch.diff(positions, prepend=positions[:, :1]) <= 0
     offsets = index - (index * is_start).cummax(dim=1).values
-    return (2 * offsets + 1).sum()  # the first n odd numbers add up to n squared
+    return torch.where(offsets < window, 2 * offsets + 1, window).sum()  # the first n odd numbers add up to n squared

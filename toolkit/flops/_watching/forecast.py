@@ -1,9 +1,19 @@
-"""Sparing most steps the counting, in runs where it would be felt.
+"""The forecast: sparing most steps the counting, in runs where counting would be felt.
 
-Hearing of a product takes tens of microseconds, which add up in a deep model with short steps. The cost of such a step
-is mostly an exact linear function of a few totals over its batches: positions, pairs of positions, labels, and with
-images, what reaches each stack of layers. Once the counted steps prove that, only every few steps are counted, and each
-of those tests the function again. A run that has no such function is counted throughout.
+Counting a matmul takes tens of microseconds, which add up in a deep model with short steps. But the cost of such a step
+is usually an exact linear function of a few totals over its batches: tokens, query-key pairs, labels, and with images,
+what reaches each stack of layers. So the counted steps are fitted by least squares. Once the fit holds on many more
+steps than it takes to determine it, only one step in every few is counted, and the rest are forecast from their totals.
+
+A model can change its work with no change in its batches, as when layers are skipped or a branch ends. So every
+forecast must pass these cheap checks, or the step is left out of the figures and counting resumes:
+
+- its totals lie within the space that the counted steps span, and not far beyond their range;
+- it made as many autograd nodes as the fit predicts;
+- it did not take much less time for its FLOPs than the forecast steps before it. If it took much more, it is kept,
+  since that is usually a wait for data, and the next step is counted.
+
+A counted step tests the fit again, and if it refutes it, the forecasts since the last counted step are withdrawn.
 """
 
 import math
@@ -12,9 +22,12 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from torch.nn import Module
 
-_SECONDS_PER_PRODUCT = 30e-6  # with the caches that a large matmul has just emptied
-_SECONDS_TO_SWITCH = 6e-3  # counting on, and off again
+from toolkit._backends.transformers import configs_in
+
+_SECONDS_PER_MATMUL = 30e-6  # with the caches that a large matmul has just emptied
+_SECONDS_PER_FIT = 2e-3
 _BUDGET = 0.004  # the share of the time that counting may take
 _LONGEST_GAP = 50  # steps between two that are counted
 _SHORTEST_WINDOW = 5  # a step that cannot be forecast is left out, which a shorter window could not spare
@@ -25,8 +38,7 @@ _TOLERANCE = 1e-6
 _TOLERANCE_WITH_MEDIA = 2e-3  # a convolution with a stride rounds its size, so its cost is not quite linear
 _LARGER_INPUTS = 2  # how far past the largest totals that were counted a function that is not exact is trusted
 _LONGER_ROWS = 1.25  # how far past the longest row that was counted the function is trusted
-
-Totals = Mapping[Hashable, float]
+_UNUSUAL_RATE = 1.4  # how far beyond the range of the recent steps' FLOP/s a step is suspect
 
 
 class Cost(NamedTuple):
@@ -34,25 +46,49 @@ class Cost(NamedTuple):
     hardware: float
 
 
+class Observation(NamedTuple):
+    """What is known of every step, counted or not."""
+
+    totals: Mapping[Hashable, float]
+    longest: int  # row
+    nodes: int  # of autograd's graph
+    seconds: float
+
+
 class _Fit(NamedTuple):
     names: dict[Hashable, None]  # an ordered set
     scales: np.ndarray  # the largest value of each total
     basis: np.ndarray  # of the space that the counted steps span
-    weights: np.ndarray
+    weights: np.ndarray  # a column for each field of `Cost`, and one for the nodes
+    node_slack: float  # above zero if the number of nodes depends on values, as with a loop over experts
     only_at: np.ndarray | None  # the steps that it holds for, if too few of them differ to prove it between them
+    tolerance: float
     is_exact: bool
+
+    def predict(self, step: Observation) -> Cost | None:
+        if not step.totals.keys() <= self.names.keys():
+            return None
+        point = np.array([step.totals.get(name, 0) for name in self.names]) / self.scales
+        is_spanned = np.abs(point - point @ self.basis.T @ self.basis).max() < _TOLERANCE
+        is_proven = self.only_at is None or (self.only_at == point).all(axis=1).any()
+        *cost, nodes = point @ self.weights
+        is_in_range = self.is_exact or point.max() <= _LARGER_INPUTS
+        is_same_graph = abs(nodes - step.nodes) <= self.node_slack + 0.5
+        return Cost(*map(round, cost)) if is_spanned and is_proven and is_in_range and is_same_graph else None
 
 
 class Forecast:
-    def __init__(self, window: int, *, is_cost_random: bool) -> None:
-        # A cost that is random may be the same in the first steps, and so seem to follow from their batches.
-        self._is_allowed = window >= _SHORTEST_WINDOW and not is_cost_random
-        self._samples: deque[tuple[Totals, Cost]] = deque(maxlen=_SAMPLES_KEPT)
+    def __init__(self, model: Module, window: int) -> None:
+        # A random cost may be the same in the first steps, and so seem to follow from their batches.
+        self._is_allowed = window >= _SHORTEST_WINDOW and not _has_layer_drop(model)
+        self._samples: deque[tuple[Observation, Cost]] = deque(maxlen=_SAMPLES_KEPT)
+        self._rates: deque[float] = deque(maxlen=_SAMPLES_KEPT)  # the FLOP/s of forecast steps
         self._fit: _Fit | None = None
         self._longest = 0
         self._gap = 0
         self._owed = 0  # steps to count before the next function is looked for
         self._uncounted = 0
+        self._unconfirmed = 0  # forecasts since the last counted step
 
     def should_count_next(self) -> bool:
         if self._fit is None or self._uncounted >= self._gap:
@@ -61,44 +97,53 @@ class Forecast:
         self._uncounted += 1
         return False
 
-    def learn(
-        self, totals: Totals, cost: Cost, *, longest: int, products: int, seconds: float, has_media: bool
-    ) -> None:
-        """Take in a step that was counted."""
-        self._samples.append((totals, cost))
-        self._longest = max(self._longest, longest)
-        counting = products * _SECONDS_PER_PRODUCT
-        is_felt = counting > max(_BUDGET * seconds, _SECONDS_TO_SWITCH / _LONGEST_GAP)
+    def learn(self, step: Observation, cost: Cost, *, matmuls: int, has_media: bool) -> int:
+        """Take in a step that was counted. Returns how many of the steps before it were forecast wrongly."""
+        fit, unconfirmed, self._unconfirmed = self._fit, self._unconfirmed, 0
+        expected = None if fit is None else fit.predict(step)
+        is_refuted = fit is not None and expected is not None and not np.allclose(expected, cost, 5 * fit.tolerance)
+
+        self._samples.append((step, cost))
+        self._longest = max(self._longest, step.longest)
+        counting = matmuls * _SECONDS_PER_MATMUL
+        is_felt = counting > max(_BUDGET * step.seconds, _SECONDS_PER_FIT / _LONGEST_GAP)
         self._owed = max(0, self._owed - 1)
-        if self._owed or not (is_felt and self._is_allowed):
-            self._fit = None
-            return
-        self._gap = min(_LONGEST_GAP, math.ceil((counting + _SECONDS_TO_SWITCH) / (_BUDGET * max(seconds, 1e-6))))
-        self._fit = self._fitted(_TOLERANCE_WITH_MEDIA if has_media else _TOLERANCE)
+        self._fit = None
+        if is_felt and self._is_allowed and not self._owed:
+            self._gap = min(
+                _LONGEST_GAP, math.ceil((counting + _SECONDS_PER_FIT) / (_BUDGET * max(step.seconds, 1e-6)))
+            )
+            self._fit = self._fitted(_TOLERANCE_WITH_MEDIA if has_media else _TOLERANCE)
+        return unconfirmed if is_refuted else 0
 
     def forget(self) -> None:
         self._samples.clear()
         self._fit = None
 
-    def cost_of(self, totals: Totals, *, longest: int) -> Cost | None:
-        """What a step that was not counted cost. None if it is unlike those that were, and then counting resumes."""
-        fit = self._fit
-        if fit is not None and totals.keys() <= fit.names.keys() and longest <= _LONGER_ROWS * self._longest:
-            point = np.array([totals.get(name, 0) for name in fit.names]) / fit.scales
-            is_spanned = np.abs(point - point @ fit.basis.T @ fit.basis).max() < _TOLERANCE
-            is_proven = fit.only_at is None or (fit.only_at == point).all(axis=1).any()
-            if is_spanned and is_proven and (fit.is_exact or point.max() <= _LARGER_INPUTS):
-                return Cost(*np.round(point @ fit.weights).tolist())
-        self._owed = _SPARE_SAMPLES  # so that steps of this new kind can be among those that prove the next function
-        self._fit = None
-        return None
+    def cost_of(self, step: Observation) -> Cost | None:
+        """What a step that was not counted cost. None if it fails a check."""
+        self._unconfirmed += 1
+        is_covered = self._fit is not None and step.longest <= _LONGER_ROWS * self._longest
+        cost = self._fit.predict(step) if self._fit is not None and is_covered else None
+        if cost is None:
+            self._owed = (
+                _SPARE_SAMPLES  # so that steps of this new kind can be among those that prove the next function
+            )
+            self._fit = None
+            return None
+        rate = cost.hardware / max(step.seconds, 1e-9)
+        is_fast = bool(self._rates) and rate > _UNUSUAL_RATE * max(self._rates)
+        if is_fast or (self._rates and rate < min(self._rates) / _UNUSUAL_RATE):
+            self._gap = 0
+        self._rates.append(rate)
+        return None if is_fast else cost
 
     def _fitted(self, tolerance: float) -> _Fit | None:
         if len(self._samples) <= _SPARE_SAMPLES:
             return None
-        names = {name: None for totals, _ in self._samples for name in totals}
-        points = np.array([[totals.get(name, 0) for name in names] for totals, _ in self._samples], dtype=float)
-        costs = np.array([cost for _, cost in self._samples], dtype=float)
+        names = {name: None for step, _ in self._samples for name in step.totals}
+        points = np.array([[step.totals.get(name, 0) for name in names] for step, _ in self._samples], dtype=float)
+        targets = np.array([(*cost, step.nodes) for step, cost in self._samples], dtype=float)
         scales = np.maximum(points.max(axis=0), 1)
         points /= scales
         try:
@@ -108,11 +153,20 @@ class Forecast:
         rank = int((singular > 1e-10 * singular[0]).sum())
         if len(points) < rank + _SPARE_SAMPLES:
             return None
-        weights = right[:rank].T @ (left[:, :rank].T @ costs / singular[:rank, None])
-        if not np.allclose(points @ weights, costs, rtol=tolerance, atol=0):
+        weights = right[:rank].T @ (left[:, :rank].T @ targets / singular[:rank, None])
+        errors = np.abs(points @ weights - targets)
+        if (errors > tolerance * targets)[:, :-1].any():
             return None
-        is_exact = np.allclose(points @ weights, costs, rtol=_TOLERANCE, atol=0)
+        is_exact = not (errors > _TOLERANCE * targets)[:, :-1].any()
         distinct = np.unique(points, axis=0)
         spare = _SPARE_KINDS_IF_EXACT if is_exact else _SPARE_SAMPLES
         only_at = distinct if len(distinct) < rank + spare else None
-        return _Fit(names, scales, right[:rank], weights, only_at, is_exact)
+        return _Fit(names, scales, right[:rank], weights, 2 * errors[:, -1].max(), only_at, tolerance, is_exact)
+
+
+def _has_layer_drop(model: Module) -> bool:
+    """Most speech models skip layers at random by default."""
+    settings = (item for holder in (*configs_in(model), *model.modules()) for item in vars(holder).items())
+    return any(
+        name.endswith(("layerdrop", "layer_drop")) and isinstance(rate, float) and rate > 0 for name, rate in settings
+    )

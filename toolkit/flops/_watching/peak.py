@@ -8,7 +8,7 @@ import torch
 
 from toolkit._devices import device_name, recorded_peaks
 from toolkit.flops._peaks import peak_flops
-from toolkit.flops._watching.products import Account
+from toolkit.flops._watching.step import Account
 
 
 def peak_of(flops: Mapping[Account, int]) -> float:

@@ -1,23 +1,49 @@
 """From all that was seen of a step to the work of one device."""
 
 from collections import Counter
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
+
+from toolkit._costs.counter import Matmul
 from toolkit.flops._watching.batches import Batches, Sums
-from toolkit.flops._watching.forecast import Cost, Forecast
-from toolkit.flops._watching.products import Account
+from toolkit.flops._watching.forecast import Cost, Forecast, Observation
+from toolkit.flops._watching.windows import Windows
 from toolkit.flops._window import Work
 
 
-@dataclass
+class Account(NamedTuple):
+    """All that sets one matmul's FLOPs apart from another's."""
+
+    is_model: bool  # they count for MFU, and not only for HFU
+    device: torch.device
+    dtype: torch.dtype
+    is_convolution: bool
+    attended_length: int  # if the matmul is part of attention among this many positions, and otherwise 0
+
+
+def by_account(matmuls: Iterable[Matmul]) -> Counter[Account]:
+    totals: Counter[Account] = Counter()
+    for matmul in matmuls:
+        traits = matmul.device, matmul.dtype, "convolution" in matmul.operator, matmul.attended_length
+        other = matmul.surplus if matmul.is_model and matmul.phase != "recompute" else matmul.flops
+        for is_model, flops in (True, matmul.flops - other), (False, other):
+            if flops:
+                totals[Account(is_model, *traits)] += flops
+    return totals
+
+
 class Seen:
     """The batches of a step, by where they were seen."""
 
-    recorded: Batches = field(default_factory=Batches)
-    of_model: Batches = field(default_factory=Batches)
-    of_children: Batches = field(default_factory=Batches)
-    of_stacks: Batches = field(default_factory=Batches)  # shapes only
+    def __init__(self, windows: Windows) -> None:
+        self.windows = windows
+        self.recorded = Batches(windows)
+        self.of_model = Batches(windows)
+        self.of_children = Batches(windows)
+        self.of_stacks = Batches(windows)  # shapes only
 
     def all(self) -> list[Batches]:
         return [self.recorded, self.of_model, self.of_children, self.of_stacks]
@@ -39,12 +65,14 @@ class Step:
     documents: Sums  # the FLOPs of attention that was told where its documents end, under True if they are the model's
     flops: dict[Account, int] | None  # None if the step was not counted
     is_countable: bool
-    skips_other_documents: bool  # as FlashAttention does in a packed row; eager and sdpa attention only mask them
-    products: int
+    skips_masked_keys: bool  # as FlashAttention does, outside a document or a window; eager and sdpa only mask them
+    matmuls: int
+    nodes: int
     seconds: float
     devices: int
     shared_by: int
     forecast: Forecast
+    refutes: int = 0  # how many of the steps before it were forecast wrongly; known with its result
 
     def fetch(self) -> None:
         for sums in (*self.seen.all(), self.documents):
@@ -81,14 +109,12 @@ class Step:
         has_media = self.seen.has_media()
         can_forecast = any(batches.has_shapes for batches in ([self.seen.of_stacks] if has_media else everywhere))
 
+        observed = Observation(_over_all_lengths(totals), longest, self.nodes, self.seconds)
         if self.flops is None and can_forecast:
-            return self.forecast.cost_of(_over_all_lengths(totals), longest=longest)
+            return self.forecast.cost_of(observed)
         cost = None if self.flops is None else self._counted_cost(self.flops, totals)
         if cost is not None and can_forecast:
-            features = _over_all_lengths(totals)
-            self.forecast.learn(
-                features, cost, longest=longest, products=self.products, seconds=self.seconds, has_media=has_media
-            )
+            self.refutes = self.forecast.learn(observed, cost, matmuls=self.matmuls, has_media=has_media)
         else:
             self.forecast.forget()
         return cost
@@ -98,13 +124,14 @@ class Step:
         model = float(within_documents[True])
         hardware = model + within_documents[False]
         for account, amount in flops.items():
-            # Of attention over a packed row, the model needs only the pairs of positions that share a document.
+            # Of attention over a row, the model needs only the keys in each query's document and window.
             length = account.attended_length
             all_pairs = totals["rows", length] * length**2
-            needed = amount * totals["pairs", length] / all_pairs if all_pairs else amount
+            pairs = sum(share * totals["pairs", length, window] for window, share in self.seen.windows.items())
+            needed = amount * pairs / all_pairs if all_pairs else amount
             if account.is_model:
                 model += needed
-            hardware += needed if self.skips_other_documents else amount
+            hardware += needed if self.skips_masked_keys else amount
         return Cost(model, hardware)
 
 
@@ -113,6 +140,6 @@ def _over_all_lengths(totals: Counter[Hashable]) -> Counter[Hashable]:
     features: Counter[Hashable] = Counter({"steps": 1})
     for name, amount in totals.items():
         if isinstance(name, tuple) and name[0] in ("rows", "pairs"):
-            name = name[0]
+            name = name[0], *name[2:]
         features[name] += amount
     return features

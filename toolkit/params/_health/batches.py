@@ -6,20 +6,23 @@ import contextlib
 import copy
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
-from torch.utils.hooks import RemovableHandle
 
-from toolkit._backends.torch.dispatch import tree_leaves, tree_map_only
+from toolkit._backends.torch.dispatch import Args, Kwargs, tree_leaves, tree_map_only
+from toolkit._backends.torch.hooks import add_hooks
+from toolkit._backends.transformers import configs_in
 from toolkit._backends.wrappers import DATA_PARALLEL, unwrapped
-from toolkit._tracing.sandbox import preserved_state
+from toolkit._tracing.isolation.sandbox import Sandbox
 from toolkit.errors import NonFiniteError
 from toolkit.params._health.search import searching
 from toolkit.params._health.values import tensors_in
+
+_T = TypeVar("_T")
 
 # Keeping a batch keeps its memory. The latest always stays, and earlier ones of the same step within these limits.
 _MOST_BYTES = 64 * 2**20
@@ -44,6 +47,7 @@ class _Conditions(NamedTuple):
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
+        """For use in a sandbox, where the random state that is set is the sandbox's own."""
         torch.set_rng_state(self.cpu_random_state)
         if self.device_random_state is not None:
             torch.get_device_module(self.device).set_rng_state(self.device_random_state, self.device)
@@ -53,43 +57,41 @@ class _Conditions(NamedTuple):
 
 class _Batch(NamedTuple):
     function: Callable[..., object]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     conditions: _Conditions | None  # compiled code cannot record them
     size: int
 
 
 class BatchLog:
-    """The calls that make up the present step, and the losses that the model returned from them."""
+    """The calls that make up the present step, and the losses that the model returned from them.
+
+    A whole model that version 0.1.0 saved under a monitor has `BatchLog()._on_call` and `._on_result` as hooks. So
+    those names stay, in this file, and without a model they do nothing.
+    """
 
     def __init__(self, model: Module | None = None) -> None:
         self._batches: deque[_Batch] = deque(maxlen=_MOST_BATCHES)
         self._losses: deque[Tensor] = deque(maxlen=_MOST_BATCHES)
         # Compiled code may only assign: if it appended, it would be compiled again for each length of the list.
-        self._compiled_call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self._compiled_call: tuple[Args, Kwargs] | None = None
         self._compiled_loss: Tensor | None = None
-        self._handles: list[RemovableHandle] = []
+        self._hooks = contextlib.ExitStack()
         self._is_recording = model is not None
         if model is not None:
             self._model = unwrapped(model, through=[DATA_PARALLEL])  # running DDP's wrapper is a collective
-            if not isinstance(self._model, torch.jit.ScriptModule):
-                self._handles.append(self._model.register_forward_pre_hook(self._on_call, with_kwargs=True))
-                self._handles.append(self._model.register_forward_hook(self._on_result))
+            add_hooks(self._model, self._hooks, before=self._on_call, after=self._on_result)
 
     def __reduce__(self) -> tuple[type[BatchLog], tuple[()]]:
-        # A copy of the model, such as an average of its weights, copies its hooks. Give it ones that do nothing.
         return BatchLog, ()
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._hooks.close()
 
-    def add(self, function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def add(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         # torch looks inside a dict, but not inside another mapping, such as a tokenizer's `BatchEncoding`.
         values = [dict(value) if isinstance(value, UserDict) else value for value in (*args, *kwargs.values())]
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-        if any(tensor.is_meta for tensor in tensors):  # a trace, such as the one that counts FLOPs
-            return
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         kept_args = tuple(map(_as_it_is_now, args))
@@ -121,14 +123,11 @@ class BatchLog:
             return "no call of the model was seen"
         faults: list[NonFiniteError] = []
         failure = None
-        self._is_recording = False
         try:
             for batch in batches[-count:]:
-                self._run(batch, faults.append)
+                faults += _run_again(self._model, batch)
         except Exception as error:  # it must not take the place of the fault that is being explained
             failure = f"running the batch again failed with {type(error).__name__}: {error}"
-        finally:
-            self._is_recording = True
 
         outcomes = _from_all_ranks(faults[0] if faults else failure, group)
         for rank, outcome in enumerate(outcomes):
@@ -137,20 +136,7 @@ class BatchLog:
                 return NonFiniteError(f"{where}{outcome}", module=outcome.module)
         return next(filter(None, outcomes), "running the batch again did not repeat the fault")
 
-    def _run(self, batch: _Batch, report: Callable[[NonFiniteError], None]) -> None:
-        args, kwargs = tree_map_only(Tensor, Tensor.detach, (batch.args, batch.kwargs))
-        modes = {module: module.training for module in self._model.modules()}
-        conditions = contextlib.nullcontext() if batch.conditions is None else batch.conditions.restored()
-        with preserved_state(self._model, on_meta=False), searching(self._model, report):
-            for module, training in modes.items():
-                module.training &= training  # the sandbox puts all in training mode, even those that were not
-            with conditions:
-                output = batch.function(*args, **kwargs)
-            loss = _loss_in(output)
-            if loss is not None:
-                loss.float().mean().backward()
-
-    def _on_call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _on_call(self, module: Module, args: Args, kwargs: Kwargs) -> None:
         if not (self._is_recording and torch.is_grad_enabled()):
             return
         if torch.compiler.is_compiling():
@@ -158,14 +144,36 @@ class BatchLog:
         else:
             self.add(self._model, args, kwargs)
 
-    def _on_result(self, module: Module, args: object, output: object) -> None:
+    def _on_result(self, module: Module, *arguments_and_output: object) -> None:
+        output = arguments_and_output[-1]
         loss = output.get("loss") if isinstance(output, Mapping) else None
         if not (self._is_recording and isinstance(loss, Tensor) and loss.requires_grad):
             return
         if torch.compiler.is_compiling():
             self._compiled_loss = loss  # even `detach` would make the hook a graph to compile
-        elif not loss.is_meta:
+        else:
             self._losses.append(loss.detach())
+
+
+def _run_again(model: Module, batch: _Batch) -> list[NonFiniteError]:
+    """The faults in a pass of a copy of the model."""
+    sandbox = Sandbox(fix_branches=False)
+    faults: list[NonFiniteError] = []
+
+    def work(model: Module, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        for config in configs_in(model):
+            vars(config)["use_cache"] = False
+        for module in model.modules():  # in training mode, synchronised batch norm would wait for the other ranks
+            module.training &= not isinstance(module, torch.nn.SyncBatchNorm)
+        args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        with searching(model, faults.append):
+            with contextlib.nullcontext() if batch.conditions is None else batch.conditions.restored():
+                loss = _loss_in(function(*args, **kwargs))
+            if loss is not None:
+                sandbox.backward([loss.float().mean()])
+
+    sandbox.run(work, model, batch.function, batch.args, batch.kwargs)
+    return faults
 
 
 def _as_it_is_now(argument: object) -> object:
@@ -183,7 +191,7 @@ def _loss_in(output: object) -> Tensor | None:
     return results[0][1] if results else None
 
 
-def _from_all_ranks(value: Any, group: ProcessGroup | None) -> list[Any]:
+def _from_all_ranks(value: _T, group: ProcessGroup | None) -> list[_T]:
     values = [value]
     if group is not None:
         values *= group.size()

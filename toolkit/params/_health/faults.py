@@ -130,7 +130,7 @@ def _weight_ranges(call: ModuleCall) -> Iterator[tuple[str, Range]]:
             yield prefix + entry.name, range_of(entry.local_weight)
     for name, buffer in call.module.named_buffers(recurse=False):
         values = range_of(buffer)
-        # A buffer may be a mask. Running statistics are spoilt by the fault, and are not read while training.
+        # A buffer may be a mask. Running statistics are corrupted by the fault, and are not read while training.
         is_statistic = name.startswith("running_") and call.module.training
-        if values.is_spoilt and not is_statistic:
+        if values.has_nan_or_inf and not is_statistic:
             yield prefix + name, values

@@ -154,7 +154,7 @@ class GradientMonitor:
         """All ranks have the same reading, so they agree on each further collective."""
         remaining = float(reading.after.sum())
         if not (math.isfinite(remaining) or self._probe.skips_overflows):
-            self._raise_if_spoilt(reading)
+            self._raise_if_non_finite(reading)
         if reading.ran_backward and not reading.has_gradients:
             return  # the optimizer steps inside the backward pass, and leaves nothing to judge
         if 0 < remaining < math.inf and not _overflows(norm):
@@ -170,19 +170,19 @@ class GradientMonitor:
                 f"at step {self._step}, the model has learnt nothing for {counted(self._patience, 'step')}: {cause}"
             )
 
-    def _raise_if_spoilt(self, reading: Reading) -> None:
-        spoilt = _non_finite(reading.names, reading.after)
+    def _raise_if_non_finite(self, reading: Reading) -> None:
+        bad = _non_finite(reading.names, reading.after)
         if not self._uses_deepspeed:
             # A norm is infinite also when finite elements overflow it, so look at the elements.
             report = gradient_report(self._model, group=self._group)
             confirmed = {*report.nan, *report.inf}
             squares = zip(reading.names, reading.after, strict=True)
-            spoilt = [name for name, square in squares if math.isnan(square) or name in confirmed]
-        if not spoilt:
+            bad = [name for name, square in squares if math.isnan(square) or name in confirmed]
+        if not bad:
             return
         names = _non_finite(reading.names, reading.before)
         when = "before clipping" if names else "after reduction and clipping, which may have spread the fault"
-        names = names or spoilt
+        names = names or bad
         listed = f"the gradient of {counted(len(names), 'parameter')} was NaN or infinite {when}: {_listed(names)}"
         fault = self._find_fault()
         if isinstance(fault, NonFiniteError):

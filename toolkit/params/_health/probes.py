@@ -26,7 +26,7 @@ from toolkit._backends.torch.amp import has_unscaled
 from toolkit._backends.torch.autograd import after_backward, backward_pass_id
 from toolkit._inventory import Entry, inventory
 from toolkit.errors import UnsupportedModelError
-from toolkit.params._health.makeup import Makeup
+from toolkit.params._health.changes import ModuleSnapshot
 from toolkit.params._health.norms import Norms, measure_norms, norm_of
 from toolkit.params._health.values import local_values
 from toolkit.params._statistics import device_of, gradient_of
@@ -81,7 +81,7 @@ class Probe:
         self._sizes = np.array([entry.numel for entry in self.entries], np.int64)
         self.is_sharded = any(entry.shard for entry in self.entries)
         # FSDP exchanges a module's parameters all the time, and a sharded model can gain none anyway.
-        self._makeup = Makeup([] if self.is_sharded else self._model.modules())
+        self._snapshot = ModuleSnapshot([] if self.is_sharded else self._model.modules())
         self._hook()
 
     def detach(self) -> None:
@@ -151,7 +151,7 @@ class Probe:
         if not self._is_due:  # under reentrant checkpointing, each inner pass has asked for this call
             return
         self._is_due = False
-        if self._makeup.has_changed():
+        if self._snapshot.has_changed():
             self.attach()
         # FSDP1 refuses while it accumulates, and will reduce the gradients in a later pass.
         with contextlib.suppress(UnsupportedModelError):

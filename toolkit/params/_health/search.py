@@ -12,20 +12,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from toolkit._backends.torch.dispatch import is_compiler_loaded
+from toolkit._backends.torch.autograd import Node, leaf_of, node_of
+from toolkit._backends.torch.dispatch import Args, Kwargs
+from toolkit._backends.torch.hooks import CallStack
 from toolkit._backends.wrappers import modules_by_prefix, unwrapped
 from toolkit._inventory import inventory
+from toolkit._tracing.isolation.switches import compiler_off
 from toolkit.errors import NonFiniteError
 from toolkit.params._health.faults import Fault, ModuleCall, backward_error, forward_error, loss_error, penalty_error
 from toolkit.params._health.values import Range, RangeCache, tensors_in
@@ -40,11 +41,8 @@ Gradients = Sequence[Tensor | None]
 def searching(model: Module, report: Callable[[NonFiniteError], None]) -> Iterator[None]:
     """A block in which `report` is given an error for each fault, on the thread that meets it."""
     search = _Search(model, report)
-    with contextlib.ExitStack() as stack:
-        if is_compiler_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would skip the hooks
-        stack.callback(search.unhook)
-        search.hook(model)
+    with compiler_off(), contextlib.ExitStack() as undo:  # compiled code would skip the hooks
+        search.hook(model, undo)
         try:
             yield
         except Exception as error:
@@ -75,48 +73,37 @@ class _Output(NamedTuple):
     found: Range
 
 
-class _OpenCalls(threading.local):
-    """The calls in progress on one thread, outermost first. DataParallel and the backward pass have their own."""
-
-    def __init__(self) -> None:
-        self.stack: list[ModuleCall] = []
-
-
 class _Search:
     def __init__(self, model: Module, report: Callable[[NonFiniteError], None]) -> None:
         self._report = report
         self._range_of = RangeCache()
-        self._open = _OpenCalls()
+        self._stack = CallStack(self._enter, self._leave)
+        self._names: dict[Module, str] = {}
         self._handles: list[RemovableHandle] = []
         self._key = object()  # under which a node's metadata holds the call that made it
         self._weight_names = {id(entry.tensor): entry.name for entry in inventory(model).parameters}
         self._hooked_weights: set[Node] = set()
 
-    def hook(self, model: Module) -> None:
-        names: dict[Module, str] = {}
+    def hook(self, model: Module, undo: contextlib.ExitStack) -> None:
         for prefix, module in modules_by_prefix(model):
             # TorchScript takes no hooks, so what it does is credited to the module around it.
             if unwrapped(module) is module and not isinstance(module, torch.jit.ScriptModule):
-                names.setdefault(module, prefix.removesuffix("."))
-        if not names:
+                self._names.setdefault(module, prefix.removesuffix("."))
+        if not self._names:
             raise TypeError("a TorchScript model takes no hooks; pass the model as it was before scripting")
-        for module, name in names.items():
-            enter = functools.partial(self._enter, name)
-            self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
-            self._handles.append(module.register_forward_hook(self._leave))
-            # Checkpointing ends a recomputation by raising, so calls must be closed after an exception too.
-            self._handles.append(module.register_forward_hook(self._close, always_call=True))
+        undo.callback(self._unhook_graphs)
+        for module in self._names:
+            self._stack.watch(module, undo)
 
-    def unhook(self) -> None:
+    def _unhook_graphs(self) -> None:
         while self._handles:
             self._handles.pop().remove()
         self._hooked_weights.clear()
 
-    def _enter(self, name: str, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        stack = self._open.stack
-        parent = stack[-1] if stack else None
+    def _enter(self, module: Module, args: Args, kwargs: Kwargs) -> ModuleCall:
+        name = self._names[module]
+        parent = self._stack.calls[-1] if self._stack.calls else None
         call = ModuleCall(name, module, parent)
-        stack.append(call)
         if not name:  # a block may hold many steps, so forget the hooks of graphs that are gone
             self._handles = [handle for handle in self._handles if handle.hooks_dict_ref() is not None]
         for position, (label, tensor) in enumerate(tensors_in((args, kwargs))):
@@ -126,8 +113,9 @@ class _Search:
                 call.largest_input = max(call.largest_input, found.magnitude)
             # By convention a module's first tensor is its data, and its masks come later.
             holds_data = position == 0 and "mask" not in label
-            if not found.is_finite and (found.is_spoilt or holds_data):
+            if not found.is_finite and (found.has_nan_or_inf or holds_data):
                 self._take_bad_input(call, label, found)
+        return call
 
     def _take_bad_input(self, call: ModuleCall, label: str, found: Range) -> None:
         parent = call.parent
@@ -137,18 +125,17 @@ class _Search:
             return
         since = "" if parent.last_child is None else f"after {parent.last_child} and "
         fault = Fault(parent, found, f" in its own code, {since}before {call.name},")
-        if found.is_spoilt:
+        if found.has_nan_or_inf:
             self._report(forward_error(fault))
         else:
             call.suspect = parent.suspect or fault
 
-    def _leave(self, module: Module, args: object, output: object) -> None:
-        call = self._open.stack[-1]
+    def _leave(self, call: ModuleCall, args: Args, kwargs: Kwargs, output: object) -> None:
         outputs = [_Output(label, tensor, self._range_of(tensor)) for label, tensor in tensors_in(output)]
         # The loss is listed first, but is computed last: a fault in any other output is nearer to the cause.
         for label, tensor, found in sorted(outputs, key=lambda each: each.tensor.ndim == 0):
             is_final_scalar = call.parent is None and not tensor.ndim
-            if found.is_spoilt or (is_final_scalar and not found.is_finite):
+            if found.has_nan_or_inf or (is_final_scalar and not found.is_finite):
                 self._report(forward_error(Fault(call, found, _place_of_output(call, label, tensor))))
             self._credit(tensor, call)
         if outputs:
@@ -164,7 +151,7 @@ class _Search:
 
     def _follow_minus_infinity(self, call: ModuleCall, label: str, data: Tensor, found: Range) -> None:
         """Pass on to the parent where a -inf in the call's result came from, unless that result is a mask."""
-        if found.is_finite or found.is_spoilt or _is_masked_on_purpose(data):
+        if found.is_finite or found.has_nan_or_inf or _is_masked_on_purpose(data):
             return
         call.suspect = call.suspect or Fault(call, found, _place_of_output(call, label, data))
         if call.parent is not None:
@@ -173,14 +160,9 @@ class _Search:
             # It has reached the end. Models mask their logits in their own code, but a plain layer overflowed.
             self._report(forward_error(call.suspect))
 
-    def _close(self, module: Module, args: object, output: object) -> None:
-        stack = self._open.stack
-        if stack and stack[-1].module is module:  # an earlier hook may have raised before the call was opened
-            stack.pop()
-
     def _credit(self, tensor: Tensor, call: ModuleCall | None) -> None:
         """Credit `call` with the nodes behind `tensor` that nobody has yet; None stands for code outside the model."""
-        last: Any = tensor.grad_fn  # torch's annotations take `metadata` for a method
+        last = node_of(tensor)
         if last is None or self._key in last.metadata:
             return
         last.metadata[self._key] = call
@@ -193,7 +175,7 @@ class _Search:
             for position, (earlier, _) in enumerate(node.next_functions):
                 if earlier is None:
                     continue
-                if hasattr(earlier, "variable"):  # the node that adds to a leaf's `.grad`
+                if leaf_of(earlier) is not None:
                     crossings.append(_Crossing(position, None, is_weight=self._watch_weight(earlier)))
                 elif self._key not in earlier.metadata:
                     earlier.metadata[self._key] = call
@@ -203,9 +185,9 @@ class _Search:
             if crossings:
                 self._handles.append(node.register_hook(functools.partial(self._check_crossings, call, crossings)))
 
-    def _watch_weight(self, accumulator: Any) -> bool:
+    def _watch_weight(self, accumulator: Node) -> bool:
         """Check the sum of all that reaches this leaf if it is one of the model's weights, and say whether it is."""
-        name = self._weight_names.get(id(accumulator.variable))
+        name = self._weight_names.get(id(leaf_of(accumulator)))
         if name is not None and accumulator not in self._hooked_weights:
             self._hooked_weights.add(accumulator)
             self._handles.append(accumulator.register_prehook(functools.partial(self._check_weight, name)))

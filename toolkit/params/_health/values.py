@@ -27,7 +27,7 @@ class Range(NamedTuple):
         return -math.inf < self.low and self.high < math.inf
 
     @property
-    def is_spoilt(self) -> bool:
+    def has_nan_or_inf(self) -> bool:
         """Whether it holds NaN or +inf. With -inf alone it may be a mask, or scores to which one was applied."""
         return not self.high < math.inf
 
