@@ -77,22 +77,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-class _WaitHandler(logging.Handler):
+class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tell("note", record.getMessage())
+        if record.name != "toolkit.hub.retries":  # quick retries would only precede the error
+            _tell("note", record.getMessage())
 
 
 @contextlib.contextmanager
 def _notices_on_stderr() -> Iterator[None]:
-    """Show warnings and long waits in a line each. Quick retries stay hidden: they would only precede the error."""
-    handlers = {
-        logging.getLogger("toolkit.hub"): logging.NullHandler(),
-        logging.getLogger("toolkit.hub.waits"): _WaitHandler(),
-    }
+    """Show warnings, and what `toolkit.hub` logs, in a line each."""
+    logger = logging.getLogger("toolkit.hub")
+    handler = _NoteHandler()
     with contextlib.ExitStack() as stack:
-        for logger, handler in handlers.items():
-            logger.addHandler(handler)
-            stack.callback(logger.removeHandler, handler)
+        stack.callback(logger.removeHandler, handler)
+        logger.addHandler(handler)
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
         yield

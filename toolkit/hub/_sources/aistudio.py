@@ -19,6 +19,7 @@ from toolkit.errors import (
 from toolkit.hub._formats import looks_whole
 from toolkit.hub._paths import resolve_cache_dir
 from toolkit.hub._sources.base import Access, Folder, Source, warn_may_be_stale
+from toolkit.hub._sources.edits import back_up
 from toolkit.hub._transfer.failures import clean_token, network_errors, status_error
 from toolkit.hub._transfer.lock import hold
 from toolkit.hub._transfer.retry import retry
@@ -128,4 +129,5 @@ class AiStudioRepo(Source):
         # One lock for the repo, because the SDK rewrites one list of its files without any.
         with hold(self._root / ".toolkit.lock", f"another process to download from {self.label}"):
             if not self.cached(name):
+                back_up(path, name, self._root / ".replaced")
                 retry(attempt)

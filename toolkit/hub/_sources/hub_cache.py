@@ -5,6 +5,8 @@ models--ORG--NAME/snapshots/COMMIT/NAME    a link to its blob, or the content it
 models--ORG--NAME/refs/BRANCH              the commit that offline runs take for that branch
 models--ORG--NAME/.no_exist/COMMIT/NAME    a note that the commit has no such file
 .locks/models--ORG--NAME/HASH.lock         held while that blob is downloaded
+
+We add models--ORG--NAME/replaced, for copies of the files that we had to replace.
 """
 
 import contextlib
@@ -14,6 +16,7 @@ from pathlib import Path
 from toolkit._backends import hub_client as huggingface
 from toolkit.hub._formats import looks_whole
 from toolkit.hub._paths import draft_of, write_atomically
+from toolkit.hub._sources.edits import back_up, is_edited_json
 from toolkit.hub._sources.hub_client import RemoteFile
 from toolkit.hub._transfer.failures import READ_ONLY_ERRNOS
 from toolkit.hub._transfer.hashes import HASH, has_hash, linked_hash
@@ -104,11 +107,16 @@ class RepoCache:
         """Whether the file is there and passes the checks that are cheap. Only a doubt costs a large file's hash."""
         path = self.path(commit, name)
         remote = remote or RemoteFile(None, None)
-        return _is_sound(path, name, RemoteFile(linked_hash(path) or remote.hash, remote.size))
+        if _is_sound(path, name, RemoteFile(linked_hash(path) or remote.hash, remote.size)):
+            return True
+        return path.is_file() and is_edited_json(path, name)
 
     def link_to_blob(self, commit: str, name: str, remote: RemoteFile) -> bool:
         """Add a file to a snapshot without a download, if another commit has brought the same content."""
-        if remote.hash is None or not _is_sound(self._blobs / remote.hash, name, remote):
+        if remote.hash is None:
+            return False
+        blob = self._blobs / remote.hash
+        if not (_is_sound(blob, name, remote) or (blob.is_file() and is_edited_json(blob, name))):
             return False
         if not huggingface.supports_symlinks(self._folder):
             return False
@@ -118,13 +126,17 @@ class RepoCache:
     def add(self, commit: str, name: str, partial: PartialFile, blob_name: str) -> None:
         """Publish a download that has been checked."""
         if huggingface.supports_symlinks(self._folder):
+            back_up(self._blobs / blob_name, name, self._folder / "replaced", partial.path)
             partial.publish(self._blobs / blob_name)
             self._link(commit, name, blob_name)
         else:
+            back_up(self.path(commit, name), name, self._folder / "replaced", partial.path)
             partial.publish(self.path(commit, name))
 
     def _link(self, commit: str, name: str, blob_name: str) -> None:
         link = self.path(commit, name)
+        # Many editors save by putting a new file in the link's place.
+        back_up(link, name, self._folder / "replaced", self._blobs / blob_name)
         with draft_of(link) as draft:
             draft.symlink_to(os.path.relpath(self._blobs / blob_name, link.parent))
             draft.replace(link)

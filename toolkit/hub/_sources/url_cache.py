@@ -13,6 +13,7 @@ from toolkit._base.json import parse_object
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats import is_checkpoint_name, looks_whole, refuse_placeholder
 from toolkit.hub._paths import StrPath, resolve_cache_dir, start_of, write_atomically
+from toolkit.hub._sources.edits import back_up
 from toolkit.hub._transfer.failures import disk_errors, redact
 from toolkit.hub._transfer.hashes import hash_file
 from toolkit.hub._transfer.http import Get, get_url
@@ -78,6 +79,7 @@ class CachedUrl:
             except CorruptFileError:
                 partial.discard()
                 raise
+            back_up(self.path, self.path.name, self.path.parent, partial.path)
             # The record comes first, so that a kill between the two steps leaves a whole partial file to resume.
             self._write_record(partial.path.stat(), sha256)
             partial.publish(self.path)

@@ -19,7 +19,7 @@ from toolkit.errors import HubError
 from toolkit.hub._paths import StrPath, draft_of
 from toolkit.hub._transfer.heartbeat import kept_fresh, last_beat
 from toolkit.hub._transfer.parallel import sleep
-from toolkit.hub._transfer.retry import wait_log
+from toolkit.hub._transfer.retry import log
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -143,7 +143,7 @@ def _acquire(lock: BaseFileLock, marker: _Marker | None, holder: str, timeout: f
         if waited >= timeout:
             raise LockTimeoutError(f"Gave up after {timeout:g} s of waiting for {awaited}")
         if waited >= next_notice:
-            wait_log.warning("Waiting for %s, %.0f s so far", awaited, waited)
+            log.warning("Waiting for %s, %.0f s so far", awaited, waited)
             next_notice += _NOTICE_SECONDS
         if marker is not None:
             marker.remove_if_abandoned()

@@ -11,8 +11,8 @@ from toolkit.hub._transfer.parallel import raise_if_interrupted, sleep
 T = TypeVar("T")
 
 log = logging.getLogger("toolkit.hub")
-# Waits that may last minutes have a logger of their own, which the command shows while it hides the quick retries.
-wait_log = logging.getLogger("toolkit.hub.waits")
+# Quick retries have a logger of their own, since they are the only messages that the command hides.
+_retry_log = logging.getLogger("toolkit.hub.retries")
 
 _PAUSES = (0.5, 1.0, 2.0, 4.0)
 _LONGEST_WAIT_SECONDS = 600  # twice the Hub's rate-limit window (huggingface.co/docs/hub/rate-limits)
@@ -34,7 +34,7 @@ def retry(attempt: Callable[[], T], bytes_received: Callable[[], int] = lambda: 
             corruptions += 1
             if corruptions == _CORRUPT_ATTEMPTS:
                 raise CorruptFileError(f"{error}. Gave up after {corruptions} attempts") from None
-            log.warning("%s. Trying again", error)
+            _retry_log.warning("%s. Trying again", error)
         except UnreachableError as error:
             if bytes_received() > furthest:
                 furthest = bytes_received()
@@ -58,7 +58,7 @@ def _wait_out(error: UnreachableError, earlier_outages: int) -> None:
     # Ranks spread out their retries, without drawing from the generator that the user has seeded.
     pause = _PAUSES[earlier_outages] * random.SystemRandom().uniform(0.75, 1.25)
     if asked:
-        wait_log.warning("%s. Waiting %d s, as it asks", error, asked)
+        log.warning("%s. Waiting %d s, as it asks", error, asked)
     else:
-        log.warning("%s. Trying again in %.1f s", error, pause)
+        _retry_log.warning("%s. Trying again in %.1f s", error, pause)
     sleep(asked + pause)
