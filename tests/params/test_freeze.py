@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.support.interrupts import assert_all_or_nothing
 from tests.support.models import loss_of, tiny_llama
 from tests.support.quantised import bitsandbytes_llama, with_lora
 from toolkit.errors import UnsupportedModelError
@@ -129,3 +130,16 @@ def test_the_tree_shows_what_is_trainable_once_something_is_frozen():
     assert [line.split()[-1] for line in table.splitlines()] == ["trainable", "frozen", "8", "6", "14"]
     assert (root.trainable, root["3"].to_dict()["trainable"]) == (14, 6)
     assert "trainable" not in display_parameters(model.state_dict())[0]
+
+
+@pytest.mark.parametrize("change", [freeze, unfreeze])
+def test_ctrl_c_at_any_line_changes_all_or_nothing(change):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        return (model,)
+
+    def observe(model):
+        return [(parameter.requires_grad, parameter.grad is None) for parameter in model.parameters()]
+
+    assert_all_or_nothing(make, lambda model: change(model, "*"), observe, "toolkit.params")

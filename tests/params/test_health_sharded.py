@@ -92,6 +92,8 @@ def optimizers(backend):
 
 def frozen(backend):
     model = backends.wrap(backend, tiny_llama())
+    if backend == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(tiny_llama(), find_unused_parameters=True)
     if backend == "fsdp1":
         return raised(UnsupportedModelError, params.freeze, model, "lm_head")
     backward(model)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from toolkit._backends import deepspeed
+from toolkit._backends import ddp, deepspeed
 from toolkit._backends.torch import dtensor
 from toolkit._base.imports import is_tensor
 from toolkit._base.text import abridge
@@ -37,7 +38,7 @@ def freeze(model: Module, *patterns: str) -> list[str]:
     Raises:
         TypeError: `model` is not a module, or there is no pattern, or one is not a string.
         ValueError: A pattern matches nothing. Then nothing has changed.
-        UnsupportedModelError: FSDP1 or a ZeRO optimizer has taken over the parameters, and would not follow.
+        UnsupportedModelError: DDP, FSDP1 or a ZeRO optimizer has taken over the parameters, and would not follow.
     """
     return _set_trainable(model, patterns, trainable=False)
 
@@ -60,7 +61,7 @@ def unfreeze(model: Module, *patterns: str) -> list[str]:
     Raises:
         TypeError: `model` is not a module, or there is no pattern, or one is not a string.
         ValueError: A pattern matches nothing. Then nothing has changed.
-        UnsupportedModelError: A matching weight is quantised, or FSDP1 has joined it to others that do not match.
+        UnsupportedModelError: A matching weight is quantised, or DDP, FSDP1 or a ZeRO optimizer would not follow.
             Then nothing has changed.
     """
     return _set_trainable(model, patterns, trainable=True)
@@ -76,14 +77,19 @@ def _set_trainable(model: Module, patterns: Sequence[str], *, trainable: bool) -
         _check_differentiable(changing)
     _check_separable(changing, others=[entry for entry in found.parameters if entry not in chosen])
     _check_not_in_zero(changing)
+    _check_ddp_follows(changing, trainable=trainable)
 
     tensors = [entry.tensor for entry in chosen if is_tensor(entry.tensor)]
     shards = dtensor.shards_of_gathered(model)
     tensors += [shards[id(tensor)] for tensor in tensors if id(tensor) in shards]
-    for tensor in tensors:
-        tensor.requires_grad = trainable
-        if not trainable:
-            tensor.grad = None  # optimizers step on whatever has a gradient, frozen or not
+    with contextlib.ExitStack() as undo:  # in case of Ctrl-C
+        for tensor in tensors:
+            undo.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
+            tensor.requires_grad = trainable
+            if not trainable:
+                undo.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None  # optimizers step on whatever has a gradient, frozen or not
+        undo.pop_all()
     return names
 
 
@@ -119,6 +125,26 @@ def _check_not_in_zero(entries: list[Entry]) -> None:
             f"DeepSpeed's optimizer has settled whether it trains {_listed(held)}, and would not follow a change; "
             "freeze and unfreeze before deepspeed.initialize"
         )
+
+
+def _check_ddp_follows(entries: list[Entry], *, trainable: bool) -> None:
+    changing = {id(entry.tensor) for entry in entries}
+    for wrapper in ddp.wrappers_of(entry.tensor for entry in entries):
+        averaged = ddp.averaged_parameters(wrapper)
+        managed = {id(p) for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore}
+        left_out = managed.difference(map(id, averaged))
+        unsynced = [entry for entry in entries if id(entry.tensor) in left_out]
+        if trainable and unsynced:
+            raise UnsupportedModelError(
+                f"DDP does not average the gradients of {_listed(unsynced)}, which were frozen when it wrapped the "
+                "model, so the ranks would drift apart; unfreeze before wrapping, or delete the wrapper and wrap again"
+            )
+        flags = {trainable if id(parameter) in changing else parameter.requires_grad for parameter in averaged}
+        if len(flags) > 1 and not wrapper.find_unused_parameters:
+            raise UnsupportedModelError(
+                f"after this change to {_listed(entries)}, DDP would wait for the gradients of frozen parameters, and "
+                "not average the others; freeze before wrapping the model, or wrap it with find_unused_parameters=True"
+            )
 
 
 def _listed(entries: list[Entry]) -> str:
