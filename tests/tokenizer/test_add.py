@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.interrupts import assert_all_or_nothing
 from tests.support.models import loss_of, tiny_llama
 from tests.support.quantised import bitsandbytes_llama, with_lora
 from tests.support.tokenizers import word_tokenizer
@@ -162,17 +164,78 @@ def test_new_rows_are_the_mean_and_nothing_else_changes(kind, tokens_held, tmp_p
     torch.testing.assert_close(logits(reloaded), logits(model))
 
 
-@pytest.mark.parametrize("error", [AttributeError, TypeError])
-def test_a_fault_in_the_models_resize_is_raised_and_changes_nothing(error, monkeypatch):
-    def faulty(*args, **kwargs):
-        raise error("a real bug")
-
+def test_a_users_own_vocabulary_sized_tensor_is_refused():
     tokenizer, model = word_tokenizer(), tiny_llama()
-    monkeypatch.setattr(model, "set_input_embeddings", faulty)
+    model.second_head = torch.nn.Linear(64, ROWS)
     before = state(tokenizer, model)
-    with pytest.raises(error, match="a real bug"):
+    with pytest.raises(UnsupportedModelError, match=r"second_head\.weight has the vocabulary's size"):
         add_tokens("<a>", tokenizer, model)
     assert state(tokenizer, model) == before
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("family", ["bart", "mbart", "m2m_100", "pegasus", "blenderbot", "plbart", "mvp"])
+def test_an_encoder_decoder_keeps_its_logits_and_reloads(family, tied, tmp_path):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    model = build("AutoModelForSeq2SeqLM", family, vocab_size=ROWS, tie_word_embeddings=tied, **sizes)
+    before, tied_before = logits(model), ties(model)
+    add_tokens("<a>", word_tokenizer(), model)
+    assert ties(model) == tied_before
+    torch.testing.assert_close(logits(model)[..., :ROWS], before)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("kind", ["untied", "tied", "biased_head"])
+def test_an_earlier_optimizer_trains_the_old_rows_as_it_would_have(kind, steps_before):
+    def backward(model):
+        ids = torch.tensor([[3, 4, 5, 1, 2]])
+        torch.nn.functional.cross_entropy(model(ids).logits[0, :, :ROWS], ids[0]).backward()
+
+    model = MODELS[kind]()
+    twin = copy.deepcopy(model)
+    for current in model, twin:
+        optimizer = torch.optim.AdamW(current.parameters(), eps=1e-4)
+        for step in range(4):
+            backward(current)
+            if step == steps_before and current is model:  # in the middle of gradient accumulation
+                add_tokens("<a>", word_tokenizer(), model)
+            backward(current)
+            optimizer.step()
+            optimizer.zero_grad()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(ours[: len(theirs)], theirs)
+
+
+def test_factored_optimizer_state_is_refused():
+    tokenizer, model = word_tokenizer(), tiny_llama()
+    optimizer = torch.optim.Adafactor([model.lm_head.weight])
+    loss_of(model).backward()
+    optimizer.step()
+    before = state(tokenizer, model)
+    with pytest.raises(UnsupportedModelError, match="before the first training step"):
+        add_tokens("<a>", tokenizer, model)
+    assert state(tokenizer, model) == before
+
+
+def test_ctrl_c_at_any_line_changes_all_or_nothing():
+    """One token goes into a spare row, and the other needs a new one."""
+    fresh = word_tokenizer(ROWS - 1), tiny_llama(num_hidden_layers=0)
+    loss_of(fresh[1]).backward()
+
+    def make():
+        tokenizer, model = copy.deepcopy(fresh)
+        model.lm_head.weight.grad = fresh[1].lm_head.weight.grad.clone()
+        return tokenizer, model
+
+    def observe(tokenizer, model):
+        sizes = model.lm_head.out_features, model.lm_head.weight.grad.shape, model.model.vocab_size
+        return state(tokenizer, model), model.generation_config.to_dict(), sizes, torch.is_grad_enabled()
+
+    call = functools.partial(smart_resize, {"pad_token": "<pad>", "eos_token": "<end>"})
+    assert_all_or_nothing(make, call, observe, r"toolkit.tokenizer._(add|growth|rows)")
 
 
 def test_a_head_that_only_the_inner_language_model_names():

@@ -38,6 +38,9 @@ def on_each_rank(folder):
         tokenizer, model = word_tokenizer(), backends.wrap(backend, tiny_llama())
         with pytest.raises(UnsupportedModelError) as refusal:
             add_tokens(TOKENS, tokenizer, model)
+        if backend == "ddp":
+            with pytest.raises(UnsupportedModelError):
+                add_tokens(TOKENS, tokenizer, model.module)
         logits(model)  # FSDP2 stays unsharded after a forward
         add_tokens(TOKENS, word_tokenizer(90), model)
         if backend.startswith("zero"):  # a step rewrites the weights from their master copy
@@ -47,8 +50,9 @@ def on_each_rank(folder):
         seen[backend] = str(refusal.value), len(tokenizer), logits(model)
     for source, tied in PARTITIONED if backends.is_available("zero3") else ():
         model, config = partitioned(source, tied, folder)
-        add_tokens(TOKENS, word_tokenizer(), model, pad_to_multiple_of=8)
         embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
+        add_tokens(TOKENS, word_tokenizer(), model, pad_to_multiple_of=8)
+        assert head is model.lm_head.weight
         seen[source, tied] = embedding is head, embedding.numel() + head.numel(), logits(backends.wrap("zero3", model))
         del config
     return seen

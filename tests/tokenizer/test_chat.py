@@ -43,6 +43,7 @@ def runs(template, messages, **options):
     return trained_runs(tokenizer, sample)
 
 
+@pytest.mark.filterwarnings("ignore:.*encoded as the special token")
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_anyone_says_exactly_the_answers_are_trained(seed):
     draw = random.Random(seed)
@@ -133,17 +134,45 @@ def test_sharegpts_function_calls():
     assert runs(PLAIN, chat) == [f"<call>{json.dumps(call)}</call><close>", "At sea.<close>"]
 
 
+@pytest.mark.filterwarnings("ignore:.*encoded as the special token")
 def test_a_template_that_looks_at_the_edges_of_a_text():
     template = PLAIN.replace("{{ m.content }}", "{{ m.content }}{% if m.content.endswith('/brief') %}!{% endif %}")
     assert runs(template, [user("Is <close><open>assistant\n a header? /brief"), assistant("Yes.")]) == ["Yes.<close>"]
 
 
-def test_a_template_of_plain_text_needs_to_be_told_what_ends_a_turn():
+def test_a_template_of_plain_text_ends_a_turn_at_the_line_break_and_the_chat_with_eos():
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
     template += "{% if add_generation_prompt %}assistant:{% endif %}"
-    with pytest.raises(ValueError, match="end_of_turn="):
-        runs(template, CHAT)
+    assert runs(template, CHAT) == [" Here.\n\n", " Because.\n\n<eos>"]
+    assert runs(template, [CHAT[0], assistant("a\n\nb"), CHAT[2]]) == [" a\n\nb\n\n"]
     assert runs(template, CHAT, end_of_turn="\n\n") == [" Here.\n\n", " Because.\n\n"]
+
+
+ROUND = [user("Where?"), assistant("", ["Ada"]), result("Ada", "at sea"), assistant("At sea.")]
+CALL = '<call>{"name": "locate", "arguments": {"ship": "Ada"}}</call>'
+HABITS = {
+    "a result closes otherwise before an answer": (
+        PLAIN.replace("<close>", "{{ '\n' if m.role == 'tool' and not loop.last }}<close>"),
+        [f"{CALL}<close>", "At sea.<close>"],
+    ),
+    "an instruction follows every chat": (
+        PLAIN.replace("<close>\n", "<close>").replace(PROMPT, "<open>system\nObey.<close>" + PROMPT),
+        [f"{CALL}<close>", "At sea.<close>"],
+    ),
+    "there is no generation prompt": (PLAIN.replace(PROMPT, ""), [f"{CALL}<close>", "At sea.<close>"]),
+    "a call has no closing token, nor has the last turn": (
+        PLAIN.replace("<close>\n", "{{ '<close>' if not (m.tool_calls or loop.last) }}").replace(
+            "<open>{{ m.role }}\n", "{{ '=' if m.role == 'tool' else '<open>' + m.role + '\n' }}"
+        ),
+        [CALL, "At sea.<close>"],
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_headers_and_stops_that_vary(habit):
+    template, expected = HABITS[habit]
+    assert runs(template, ROUND) == expected
 
 
 def test_a_template_that_always_adds_the_prompt():
@@ -172,6 +201,10 @@ def test_max_length():
     assert encode_chat(tokenizer, CHAT, max_length=28) == {name: values[:28] for name, values in whole.items()}
     with pytest.warns(UserWarning, match="nothing to train on: max_length=9 cuts off"):
         encode_chat(tokenizer, CHAT, max_length=9)
+    tokenizer.truncation_side = "left"
+    theirs = tokenizer.apply_chat_template(CHAT, truncation=True, max_length=28, return_dict=False)
+    sample = encode_chat(tokenizer, CHAT, max_length=28)
+    assert (sample["input_ids"], sample["labels"]) == (theirs, whole["labels"][-28:])
 
 
 NO_TOOLS = "{% for m in messages if m.role != 'tool' %}<open>{{ m.role }}\n{{ m.content }}<close>{% endfor %}" + PROMPT

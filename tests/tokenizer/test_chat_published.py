@@ -1,5 +1,6 @@
 """`encode_chat` on every template that the installed trl ships, on SmolVLM, and in trl's trainer."""
 
+import json
 import re
 
 import pytest
@@ -65,6 +66,25 @@ def test_labels_agree_with_trls_own_markers(path):
         [MATTER_OF_TASTE.sub("", run) for run in trained_runs(tokenizer, s)] for s in (ours, theirs)
     )
     assert our_runs == their_runs
+
+
+@pytest.mark.filterwarnings("ignore:the chat template leaves out these of the tools")
+@pytest.mark.parametrize("path", TRL_TEMPLATES, ids=lambda path: path.stem)
+def test_arguments_as_text_and_as_a_dict_give_the_same_sample(path):
+    tokenizer = byte_tokenizer(path.read_text(encoding="utf-8"))
+
+    def outcome(arguments):
+        call = assistant("", ["Ada"])
+        call["tool_calls"][0]["function"]["arguments"] = arguments
+        try:
+            return tokenizer.decode(encode_chat(tokenizer, [user("Where?"), call], tools=TOOLS)["input_ids"])
+        except ValueError as error:
+            return str(error)
+
+    text = outcome({"ship": "Åsa"})
+    assert outcome(json.dumps({"ship": "Åsa"}, indent=1)) == text
+    assert "{'ship': 'Åsa'}" not in text
+    assert '\\"Åsa' not in text
 
 
 @pytest.mark.download("HuggingFaceTB/SmolVLM-256M-Instruct")

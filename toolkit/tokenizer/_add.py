@@ -1,31 +1,37 @@
 """Adding tokens to a tokenizer and its model together.
 
-A tokenizer cannot forget a token, so the request is first applied to a copy. That tells what the ids will be, and every
-check runs on those. Only then do the model and the real tokenizer change.
+A tokenizer cannot forget a token, so the request is applied to a copy. That tells what the ids will be, and every check
+runs on those. Then the model changes, each step noting how to undo it, and last the tokenizer takes on the copy's
+state in one assignment. So an error or Ctrl-C at any point leaves both as they were.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from toolkit._base.arguments import as_integer
+from toolkit._base.imports import transformers_in
 from toolkit._base.results import TabularResult
-from toolkit._base.text import Table
-from toolkit.tokenizer._growth import check_growable, grow
-from toolkit.tokenizer._meanings import check_unreserved, clashes, uncrop_logits
+from toolkit._base.text import Table, abridge
+from toolkit.tokenizer._config_sizes import nested_configs
+from toolkit.tokenizer._growth import check_growable, grow, restore_on_failure
+from toolkit.tokenizer._reserved_ids import check_unreserved, clip_eos_updates, id_clashes, uncrop_logits
 from toolkit.tokenizer._roles import role_updates
+from toolkit.tokenizer._round_trip import mend_and_check
 from toolkit.tokenizer._rows import write_means
 from toolkit.tokenizer._tables import TokenTables
 from toolkit.tokenizer._vocabulary import Request, Token, TokenizerLike, tokenizer_of
 
 if TYPE_CHECKING:
     from torch.nn import Module
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,9 @@ def add_tokens(
     50260
 
     Spare rows, those past the tokenizer's last id, are used first, and the matrices never shrink. A token that exists
-    keeps its rows. Call it before making an optimizer, and on a sharded model call it on every rank. It warns, before
-    changing anything, if a new id has a meaning for the model, as Whisper's timestamps and CLIP's end of text do.
+    keeps its rows, and an existing word stays an ordinary one. On a sharded model, call it on every rank. It warns,
+    before changing anything, if a sentence with a new token would not decode as it was written, or if a new id has a
+    meaning for the model, as Whisper's timestamps do. After an error or Ctrl-C nothing has changed.
 
     Args:
         tokens: One token, several, or a mapping from each to a description of it, or to None.
@@ -78,8 +85,9 @@ def add_tokens(
         The id of each token, and the number of rows before and after.
 
     Raises:
-        TypeError: An argument is not of the kind described. After any of these three errors nothing has changed.
-        ValueError: A token or a description is empty, or `pad_to_multiple_of` is not a positive integer.
+        TypeError: An argument is not of the kind described.
+        ValueError: A token or a description is empty, a token is spelt like one of the tokenizer's bytes, or
+            `pad_to_multiple_of` is not a positive integer.
         UnsupportedModelError: The rows cannot be written or added in the model's state, or it reserves the ids.
     """
     tokenizer = tokenizer_of(tokenizer)
@@ -117,7 +125,9 @@ def smart_tokenizer_and_embedding_resize(
     return _add(Request.of_roles(special_tokens_dict, tokenizer), tokenizer, model, pad_to_multiple_of)
 
 
-def _add(request: Request, tokenizer: Any, model: Module, pad_to_multiple_of: int | None) -> AddedTokens:
+def _add(
+    request: Request, tokenizer: PreTrainedTokenizerBase, model: Module, pad_to_multiple_of: int | None
+) -> AddedTokens:
     multiple = 1 if pad_to_multiple_of is None else as_integer(pad_to_multiple_of)
     if multiple is None or multiple < 1:
         raise ValueError(f"pad_to_multiple_of is {pad_to_multiple_of!r}; expected a positive integer or None")
@@ -128,14 +138,21 @@ def _add(request: Request, tokenizer: Any, model: Module, pad_to_multiple_of: in
     old_ids = [token_id for token_id in vocabulary if token_id < rows_before + tables.rows_elsewhere]
     ids_without_rows = vocabulary[len(old_ids) :]
 
+    known_words = request.known_words(tokenizer)
     trial_tokenizer = copy.deepcopy(tokenizer)
-    ids = request.apply(trial_tokenizer)
+    ids = request.apply(trial_tokenizer, known_words)
     new_ids = {*ids_without_rows, *trial_tokenizer.added_tokens_decoder, *ids.values()}.difference(old_ids)
     updates = role_updates(tables.model, trial_tokenizer, request.roles, new_ids)
+    updates += clip_eos_updates(tables.model, tokenizer) if new_ids else []
     ids_new_to_tokenizer = new_ids.difference(ids_without_rows)
     new_tokens = {token_id: token for token, token_id in ids.items() if token_id in ids_new_to_tokenizer}
-    messages = clashes(tables.model, trial_tokenizer, new_tokens)
-    del trial_tokenizer  # it takes tens of megabytes, which would add to the peak while the matrices grow
+    messages = id_clashes(tables.model, trial_tokenizer, new_tokens)
+    messages += mend_and_check(tokenizer, trial_tokenizer, {t: n for t, n in ids.items() if t not in known_words})
+    if stay_ordinary := [repr(token) for token in map(str, request.special) if token in known_words]:
+        messages.append(
+            f"the tokenizer already has {abridge(stay_ordinary, 5)} as ordinary text, and that stays so: made special, "
+            "a word is cut out of longer words and deleted by decoding. For a marker, use a form such as '<word>'"
+        )
 
     lengths = tables.lengths()
     shortest = min(lengths.values(), default=rows_before)
@@ -158,14 +175,20 @@ def _add(request: Request, tokenizer: Any, model: Module, pad_to_multiple_of: in
     for message in messages:
         warnings.warn(message, stacklevel=3)  # the caller of the public function
 
-    if must_grow:
-        grow(tables, rows_after)
-    if rows_to_write:
-        write_means(tables, lengths, new_ids, old_ids, sources)
-        uncrop_logits(tables.model, last_id)
-    request.apply(tokenizer)
-    for update in updates:
-        update.apply()
+    with contextlib.ExitStack() as undo:
+        configs = [config for model in transformers_in(tables.model) for config in nested_configs(model.config)]
+        for holder in [*tables.model.modules(), *configs, *(update.config for update in updates)]:
+            restore_on_failure(holder, undo)
+        if must_grow:
+            grow(tables, rows_after, undo)
+        if rows_to_write:
+            write_means(tables, lengths, new_ids, old_ids, sources, undo)
+            uncrop_logits(tables.model, last_id)
+        for update in updates:
+            update.apply()
+        undo.callback(setattr, tokenizer, "__dict__", vars(tokenizer))
+        tokenizer.__dict__ = vars(trial_tokenizer)
+        undo.pop_all()
 
     trainable = new_ids.union(ids.values())
-    return AddedTokens(ids, rows_before, rows_after, {name: sorted(trainable) for name in tables.end_names})
+    return AddedTokens(ids, rows_before, rows_after, {name: sorted(trainable) for name in tables.embedding_and_head})

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from toolkit._backends.tokenizers import rust_decoder
 from toolkit._base.imports import is_tensor
 from toolkit._base.text import abridge
 from toolkit.tokenizer._add import AddedTokens
-from toolkit.tokenizer._ids import IdsLike, Nested, Row, read_ids, rows_of, shaped_like, special_ids, unknown_ids
+from toolkit.tokenizer._ids import IdsLike, Nested, Row, Texts, read_ids, rows_of, shaped_like, special_ids, unknown_ids
 from toolkit.tokenizer._vocabulary import TokenizerLike, tokenizer_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Ids = TypeVar("Ids")
 
@@ -35,7 +38,9 @@ def post_process_generate_ids(tokenizer: TokenizerLike, ids: Ids) -> Ids:
         TypeError: `ids` holds anything but integers.
         ValueError: The tokenizer has neither token.
     """
-    owner: Any = tokenizer if hasattr(tokenizer, "eos_token_id") else tokenizer_of(tokenizer)
+    owner = (
+        cast("PreTrainedTokenizerBase", tokenizer) if hasattr(tokenizer, "eos_token_id") else tokenizer_of(tokenizer)
+    )
     filler = owner.eos_token_id if owner.pad_token_id is None else owner.pad_token_id
     if filler is None:
         raise ValueError(
@@ -73,7 +78,7 @@ def decode_generate_ids(
     stop_at_eos: bool = False,
     skip_special_tokens: bool = True,
     clean_up_tokenization_spaces: bool | None = None,
-) -> str | list[Any]:
+) -> Texts:
     """Decode one sequence to a string, a batch to a list, and beams to nested lists. Negative ids are dropped.
 
     >>> from transformers import AutoTokenizer
@@ -123,12 +128,12 @@ def decode_generate_ids(
     return shaped_like(nested, iter(texts))
 
 
-def _ids_of(tokenizer: Any, tokens: Iterable[str]) -> set[int]:
+def _ids_of(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[str]) -> set[int]:
     ids = set()
     for token in tokens:
         if not isinstance(token, str):
             raise TypeError(f"keep takes tokens as strings, got {token!r}")
-        token_id = tokenizer.convert_tokens_to_ids(token)
+        token_id = cast("int | None", tokenizer.convert_tokens_to_ids(token))
         if token_id is None or (token_id == tokenizer.unk_token_id and token != tokenizer.unk_token):
             raise ValueError(f"keep names {token!r}, which is not one of the tokenizer's tokens")
         ids.add(token_id)
@@ -157,7 +162,7 @@ def _prompt_lengths(prompt_length: IdsLike, nested: Nested) -> list[int]:
     return lengths
 
 
-def _end_of_text(tokenizer: Any, row: Row, start: int, kept: set[int]) -> int | None:
+def _end_of_text(tokenizer: PreTrainedTokenizerBase, row: Row, start: int, kept: set[int]) -> int | None:
     """Where to cut a row: at its first end token from `start`, or just after it if it is kept. None if it has none."""
     is_eos = row == tokenizer.eos_token_id
     is_text = (row >= 0) & ~is_eos & (row != tokenizer.pad_token_id)
@@ -169,7 +174,7 @@ def _end_of_text(tokenizer: Any, row: Row, start: int, kept: set[int]) -> int | 
     return end + 1 if tokenizer.eos_token_id in kept else end
 
 
-def _skipped_ids(tokenizer: Any, rows: list[Row], kept: set[int]) -> list[int]:
+def _skipped_ids(tokenizer: PreTrainedTokenizerBase, rows: list[Row], kept: set[int]) -> list[int]:
     """The ids that `skip_special_tokens` would drop. It is asked, as it keeps an ordinary token in the role of pad."""
     present: set[int] = set()
     for row in rows:
@@ -184,12 +189,14 @@ def _without(row: Row, ids: list[int]) -> Row:
     return row[~np.isin(row, ids)] if ids else row
 
 
-def _decode(tokenizer: Any, rows: list[list[int]], skip_special_tokens: bool, clean_up: bool | None) -> list[str]:
+def _decode(
+    tokenizer: PreTrainedTokenizerBase, rows: list[list[int]], skip_special_tokens: bool, clean_up: bool | None
+) -> list[str]:
     cleans_up = tokenizer.clean_up_tokenization_spaces if clean_up is None else clean_up
     decoder = rust_decoder(tokenizer)
     # Whether BPE output is cleaned up depends on the version of transformers, so that case is left to it.
     if decoder is None or (cleans_up and type(decoder.model).__name__ == "BPE"):
         options = {} if clean_up is None else {"clean_up_tokenization_spaces": clean_up}
-        return [tokenizer.decode(row, skip_special_tokens=skip_special_tokens, **options) for row in rows]
+        return [str(tokenizer.decode(row, skip_special_tokens=skip_special_tokens, **options)) for row in rows]
     texts: list[str] = decoder.decode_batch(rows, skip_special_tokens=skip_special_tokens)
     return [tokenizer.clean_up_tokenization(text) for text in texts] if cleans_up else texts

@@ -1,134 +1,117 @@
-"""Growing the token tables. transformers does it; this keeps what it would otherwise lose.
+"""Growing the token tables, in a way that can be undone.
 
-Its resize may untie or tie tables, unfreeze them, and miss those that it does not know. So the ties and flags are
-noted first, and afterwards each table is padded if it is still short, and put back under all its names.
+transformers' `resize_token_embeddings` is not used. It makes a new head, which an existing optimizer does not hold. It
+ties whatever the config calls tied, and in an untied BART it replaces the encoder's and the decoder's embeddings.
+Here each table is padded inside its own `Parameter`, so ties, hooks, flags and optimizers stay as they are.
 """
 
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from typing import TYPE_CHECKING
 
-from toolkit._backends import deepspeed
-from toolkit._base.imports import is_instance, transformers_in
-from toolkit._inventory import Entry
-from toolkit.tokenizer._blueprint import check_blueprint, resize_configs, size_changes
+from toolkit._backends import ddp, deepspeed
+from toolkit._backends.optimizer_state import states_holding
+from toolkit._backends.zero_resize import repartition
+from toolkit._base.imports import is_tensor, transformers_in
+from toolkit.tokenizer._config_sizes import check_against_config, resize_configs, size_changes
 from toolkit.tokenizer._tables import TokenTables, is_bias, refusal
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.overrides import TorchFunctionMode
-
-
-class _NotedTable(NamedTuple):
-    """Names and flags, not tensors: a reference to an old matrix would keep it in memory during the resize."""
-
-    names: list[str]
-    trainable: bool
-    partition: Callable[[list[Tensor]], None] | None  # spreads a tensor over the ranks again, under ZeRO-3
 
 
 def check_growable(tables: TokenTables, rows: int) -> None:
-    has_engine = any(map(_has_fixed_shapes, tables.outermost.modules()))
-    for name, entry in tables.entries().items():
-        # `zero.Init` alone only partitions the values, which can be undone and done again.
+    entries = tables.entries()
+    has_engine = any(map(deepspeed.is_engine, tables.outermost.modules()))
+    is_wrapped = has_engine or ddp.wrappers_of(entry.tensor for entry in entries.values())
+    for name, entry in entries.items():
+        # `zero.Init` alone only partitions the values, which can be done again.
         only_partitioned = deepspeed.is_partitioned(entry.tensor) and not deepspeed.has_master_copy(entry.tensor)
-        if has_engine or (entry.shard and not only_partitioned):
+        if is_wrapped or (entry.shard and not only_partitioned):
             raise refusal(
                 f"{name} needs more rows, but is already set up for distributed training",
                 "add the tokens first, then apply FSDP, tensor parallelism, DDP or deepspeed.initialize",
             )
-    check_blueprint(tables, rows)
+    check_against_config(tables, rows)
 
 
-def grow(tables: TokenTables, rows: int) -> None:
+def grow(tables: TokenTables, rows: int, undo: contextlib.ExitStack) -> None:
     """Give the embedding `rows` rows, and every other table as many as go with that. The new ones are zero."""
     before, after = tables.lengths(), tables.lengths_for(rows)
-    # transformers' resize gives all tables one length, and writes that into the config.
-    is_even = len(set(before.values())) == 1 and not tables.input_only_rows
-    noted = [_note_and_gather(tables, entry, names) for entry, names in tables.names_by_tensor().items()]
-    ends = {f"{tables.embedding}.weight", f"{tables.head}.weight"}
-    ends_are_tied = any(ends.issubset(table.names) for table in noted)
-    tying = contextlib.nullcontext() if ends_are_tied else _no_tying(tables.model)
-    try:
-        if is_even and _has_working_resize(tables.model):
-            with _zeros_for_random(), tying:
-                tables.model.resize_token_embeddings(rows, mean_resizing=False)
-    except NotImplementedError:
-        pass  # models made of two others, such as EncoderDecoderModel, decline so; `_settle` grows their tables
-    except Exception:
-        # The resize grows the embedding in place before all else, so a failure would leave the model half grown.
-        _settle(tables, noted, stale=after, lengths=before)
-        raise
-    _settle(tables, noted, stale=before, lengths=after)
+    tensors = {name: tables.tensor(name) for name, *_ in tables.names_by_tensor().values()}
+    states = states_holding(tensors.values())
+    for name, tensor in tensors.items():
+        dim = -1 if is_bias(name) else 0
+        if deepspeed.is_partitioned(tensor):
+            with deepspeed.gathered([tensor]):
+                values = _padded(tensor.data, dim, after[name])
+            restore_on_failure(tensor, undo)
+            repartition(tensor, values)
+            continue
+        for part in [tensor, *_training_state(name, tensor, states)]:
+            undo.callback(_shrink, part, dim, before[name])
+            _set_data(part, _padded(part.data, dim, after[name]))
+    _update_sizes(tables, size_changes(before, after, tables.input_only_rows))
     tables.rows = rows
 
 
-def _has_fixed_shapes(module: object) -> bool:
-    """Whether this wrapper has laid out gradient buckets or optimizer state for the present shapes."""
-    return deepspeed.is_engine(module) or is_instance(module, "torch.nn.parallel", "DistributedDataParallel")
+def restore_on_failure(holder: object, undo: contextlib.ExitStack) -> None:
+    """Have `undo` put the attributes of `holder` back as they are now."""
+    saved = dict(vars(holder))
+
+    def restore() -> None:
+        vars(holder).update(saved)
+        for key in vars(holder).keys() - saved.keys():
+            del vars(holder)[key]
+
+    undo.callback(restore)
 
 
-def _has_working_resize(model: Any) -> bool:
-    """False for the models whose own resize is known to crash. `_settle` grows their tables without it."""
-    from transformers import PreTrainedModel
-
-    # This one initialises the new embedding through an attribute that only its backbone has.
-    if is_instance(model, "transformers.models.xlstm.modeling_xlstm", "xLSTMForCausalLM"):
-        return False
-    # The inherited setter can only replace `lm_head`, and a model from outside transformers may use another name.
-    inherits_setter = type(model).set_output_embeddings is PreTrainedModel.set_output_embeddings
-    if inherits_setter and model.get_output_embeddings() is not None and not hasattr(model, "lm_head"):
-        return False
-    # Some override the resize with an older signature, as AltCLIPTextModel does in transformers 4.
-    arguments = inspect.signature(model.resize_token_embeddings).parameters.values()
-    return any(argument.name == "mean_resizing" or argument.kind is argument.VAR_KEYWORD for argument in arguments)
+def _training_state(name: str, table: Tensor, optimizer_states: list[defaultdict[object, object]]) -> list[Tensor]:
+    """The table's gradient and moments. Zeros are right for their new rows, which have had no gradient so far."""
+    found = [] if table.grad is None else [table.grad]
+    for state in (states.get(table) for states in optimizer_states):
+        if isinstance(state, dict):
+            found += [value for value in state.values() if is_tensor(value) and value.numel() > 1]
+    if any(part.shape != table.shape or part.is_sparse or not part.is_floating_point() for part in found):
+        raise refusal(
+            f"{name} has a sparse gradient, or factored or quantised optimizer state, which cannot grow with it",
+            "add the tokens before the first training step",
+        )
+    return found
 
 
-def _note_and_gather(tables: TokenTables, entry: Entry, names: list[str]) -> _NotedTable:
-    """Note what to restore of a table. If ZeRO-3 has partitioned it, put a whole copy in its place."""
+def _padded(values: Tensor, dim: int, length: int) -> Tensor:
     import torch
 
-    if not deepspeed.is_partitioned(entry.tensor):
-        return _NotedTable(names, entry.trainable, partition=None)
-    with deepspeed.gathered([entry.tensor]):
-        tables.assign(names, torch.nn.Parameter(entry.tensor.data.clone()))
-    return _NotedTable(names, entry.trainable, partition=entry.tensor.convert_to_zero_parameters)
+    shape = list(values.shape)
+    shape[dim] = length - shape[dim]
+    return torch.cat([values, values.new_zeros(shape)], dim)
 
 
-def _settle(tables: TokenTables, noted: list[_NotedTable], stale: dict[str, int], lengths: dict[str, int]) -> None:
-    """Whatever the resize has done, leave every table as it was noted, with its number of rows in `lengths`."""
-    import torch
-
-    for table in noted:
-        # The resize may have replaced the tensor under only some of its names, so the largest is the one to keep.
-        tensor = max(map(tables.tensor, table.names), key=torch.numel)
-        bias = is_bias(table.names[0])
-        missing = lengths[table.names[0]] - tensor.shape[-1 if bias else 0]
-        if missing:  # negative padding cuts rows off
-            padding = (0, missing) if bias else (0, 0, 0, missing)
-            tensor.data = torch.nn.functional.pad(tensor.data, padding)
-        tensor.grad = None
-        _forget_old_shape(tensor)
-        tensor.requires_grad_(table.trainable)
-        tables.assign(table.names, tensor)
-        if table.partition:
-            table.partition([tensor])
-    _update_sizes(tables, size_changes(stale, lengths, tables.input_only_rows))
+def _shrink(tensor: Tensor, dim: int, length: int) -> None:
+    """Undo the padding. Keeping the old matrices for this instead would double the memory that growing takes."""
+    if tensor.shape[dim] != length:
+        _set_data(tensor, tensor.data.narrow(dim, 0, length))
+        with contextlib.suppress(MemoryError, RuntimeError):  # out of memory, the view will do
+            tensor.data = tensor.data.clone()
 
 
-def _forget_old_shape(tensor: Tensor) -> None:
+def _set_data(tensor: Tensor, values: Tensor) -> None:
     """While a user holds an earlier loss, autograd goes on expecting gradients of the shape that the tensor had then.
 
     It drops that record when a tensor's dtype changes, so the tensor is given another for a moment.
     """
     import torch
 
-    values = tensor.data
-    tensor.data = values.new_empty(0, dtype=torch.float16 if values.dtype is torch.float32 else torch.float32)
-    tensor.data = values
+    try:
+        tensor.data = values.new_empty(0, dtype=torch.float16 if values.dtype is torch.float32 else torch.float32)
+        tensor.data = values
+    except BaseException:
+        tensor.data = values
+        raise
 
 
 def _update_sizes(tables: TokenTables, changes: dict[int, int]) -> None:
@@ -144,31 +127,5 @@ def _update_sizes(tables: TokenTables, changes: dict[int, int]) -> None:
         if name.endswith("weight"):
             update(tables.owner(name), "num_embeddings", "out_features")
     for module in tables.model.modules():
-        update(module, "vocab_size")  # some models reshape the logits by their own copy of it
+        update(module, "vocab_size", "n_words")  # some models reshape the logits by their own copy of it
     resize_configs([model.config for model in transformers_in(tables.model)], changes)
-    if tables.head is not None:
-        tables.modules()[tables.head].train(tables.model.training)  # a new module starts in training mode
-
-
-@contextlib.contextmanager
-def _no_tying(model: Any) -> Iterator[None]:
-    """Resizing ties whatever the config says is tied, which destroys the separate head of a model like Flan-T5."""
-    vars(model)["tie_weights"] = lambda *args, **kwargs: None
-    try:
-        yield
-    finally:
-        del vars(model)["tie_weights"]
-
-
-def _zeros_for_random() -> TorchFunctionMode:
-    """Drawing a matrix that is about to be overwritten takes most of the time, and moves the user's random state."""
-    import torch
-
-    class ZerosForRandom(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
-                tensor = args[0] if args else kwargs["tensor"]
-                return tensor.detach().zero_()
-            return func(*args, **(kwargs or {}))
-
-    return ZerosForRandom()

@@ -1,4 +1,4 @@
-"""Token ids out of whatever holds them."""
+"""Reading token ids from tensors, arrays and lists."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
 
 # What users pass: a tensor on any device, an array, or lists of ids or of those, which may be ragged.
-IdsLike: TypeAlias = "Tensor | NDArray[Any] | Sequence[Any] | int"
+IdsLike: TypeAlias = "Tensor | NDArray[np.generic] | Sequence[IdsLike] | int"
 Row: TypeAlias = "NDArray[np.int64]"
 Nested: TypeAlias = "Row | list[Nested]"
+Texts: TypeAlias = "str | list[Texts]"
 
 IGNORED = -100  # the label that torch's cross-entropy leaves out
 
@@ -52,7 +54,7 @@ def read_ids(ids: Any, what: str = "ids", *, is_mask: bool = False) -> Nested:
     return _as_nested(np.atleast_1d(array.astype(np.int64, copy=False)))
 
 
-def _check_integers(values: Any, what: str, is_mask: bool) -> None:
+def _check_integers(values: Tensor | NDArray[np.generic], what: str, is_mask: bool) -> None:
     is_integer = "int" in str(values.dtype) or (is_mask and "bool" in str(values.dtype))
     if not is_integer and 0 not in values.shape:
         hint = "; if these are logits, take .argmax(-1) first" if "float" in str(values.dtype) else ""
@@ -67,21 +69,21 @@ def rows_of(nested: Nested) -> Iterator[Row]:
         yield nested
 
 
-def shaped_like(nested: Nested, texts: Iterator[str]) -> str | list[Any]:
+def shaped_like(nested: Nested, texts: Iterator[str]) -> Texts:
     """The nesting of `nested`, with the next of `texts` in the place of each row."""
     if isinstance(nested, list):
         return [shaped_like(item, texts) for item in nested]
     return next(texts)
 
 
-def special_ids(tokenizer: Any) -> set[int]:
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Chat markers are often special in the vocabulary alone, and so missing from `all_special_ids`."""
     added = getattr(tokenizer, "added_tokens_decoder", {})
     marked = {token_id for token_id, token in added.items() if token.special}
     return marked.union(tokenizer.all_special_ids)
 
 
-def unknown_ids(tokenizer: Any, rows: Sequence[Row]) -> list[int]:
+def unknown_ids(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> list[int]:
     size = len(tokenizer)
     beyond: set[int] = set()
     for row in rows:
@@ -91,9 +93,9 @@ def unknown_ids(tokenizer: Any, rows: Sequence[Row]) -> list[int]:
     return sorted(beyond)
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return not isinstance(value, list | tuple | range) and getattr(value, "ndim", 0) == 0
 
 
-def _as_nested(array: Any) -> Nested:
+def _as_nested(array: Row) -> Nested:
     return array if array.ndim == 1 else [_as_nested(item) for item in array]

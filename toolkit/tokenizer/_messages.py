@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Content = str | Sequence[Mapping[str, Any]]
+Content = str | Sequence[Mapping[str, object]]
 
 _EXPECTED = "expected [[user, assistant], ..., [user]]"
 

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from toolkit.errors import UnsupportedModelError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
 class RoleUpdate:
-    """An id to write into a config."""
+    """An id to write into a config, or into a module that keeps a copy of it."""
 
     config: object
     key: str  # such as "pad_token_id"
     token_id: int
 
-    def check(self, model: Any) -> None:
+    def check(self, model: PreTrainedModel) -> None:
         """Refuse to move the pad id of a model like RoBERTa, whose position embedding starts just after it."""
         old = getattr(self.config, self.key, None)
         if self.key != "pad_token_id" or old in (None, self.token_id):
@@ -38,7 +41,9 @@ class RoleUpdate:
             setattr(self.config, self.key, [*old, self.token_id])
 
 
-def role_updates(model: Any, tokenizer: Any, named: Collection[str], new_ids: Collection[int]) -> list[RoleUpdate]:
+def role_updates(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, named: Collection[str], new_ids: Collection[int]
+) -> list[RoleUpdate]:
     """The ids to write: of roles that the caller named, that a new token has, or that a config lacks.
 
     Any other difference between a config and its tokenizer is the checkpoint's own, and stays.

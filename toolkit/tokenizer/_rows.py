@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -23,23 +24,29 @@ def write_means(
     new: Collection[int],
     old: list[int],
     sources: Mapping[int, list[int]],
+    undo: contextlib.ExitStack,
 ) -> None:
-    """Set the rows of the `new` ids, and those that a table has gained, to the mean of their `sources` or of `old`."""
-    import torch
+    """Set the rows of the `new` ids, and those that a table has gained, to the mean of their `sources` or of `old`.
 
+    `undo` restores the rows of plain tables. Those of sharded ones stay, since only all ranks together could restore
+    them; no token has their ids yet.
+    """
     for module in tables.outermost.modules():
         # After a forward pass, FSDP2 may still show a gathered copy, and what is written to that is lost.
         if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
             module.reshard()  # type: ignore[operator]
     names_by_tensor = tables.names_by_tensor()
-    with torch.no_grad(), fsdp.summoned(tables.outermost, [entry.shard for entry in names_by_tensor]):
-        for *_, name in names_by_tensor.values():
+    with fsdp.summoned(tables.outermost, [entry.shard for entry in names_by_tensor]):
+        for entry, (*_, name) in names_by_tensor.items():
             length = lengths_before[name]
             old_rows = old[: bisect.bisect_left(old, length)]
-            for tensor in _whole_copies(tables.tensor(name)):
+            for tensor in _unsharded_copies(tables.tensor(name)):
                 table = tensor.view(-1, 1) if is_bias(name) else tensor
                 # Rows of padding get the mean too: their logit is then the average, which never beats the best token's.
-                table[sorted({*new, *range(length, len(table))})] = _mean(table, old_rows)
+                rows = sorted({*new, *range(length, len(table))})
+                if entry.shard is None:
+                    undo.callback(table.__setitem__, rows, table[rows])
+                table[rows] = _mean(table, old_rows)
                 if is_per_layer(name):  # old tokens past its end have been reading row 0, and must not change
                     table[old[len(old_rows) :]] = table[0].clone()
                 for row, own_sources in sources.items():
@@ -57,14 +64,14 @@ def _mean(table: Tensor, rows: list[int]) -> Tensor:
     return (total / len(rows)).to(table.dtype)
 
 
-def _whole_copies(parameter: Any) -> Iterator[Tensor]:
+def _unsharded_copies(parameter: Any) -> Iterator[Tensor]:
     """Each unsharded copy of a parameter in turn. What the caller writes to one is stored when it asks for the next."""
     if is_dtensor(parameter):
         from torch.distributed.tensor import distribute_tensor
 
-        full = parameter.full_tensor()
+        full = parameter.detach().full_tensor()
         yield full
-        parameter.copy_(distribute_tensor(full, parameter.device_mesh, parameter.placements))
+        parameter.detach().copy_(distribute_tensor(full, parameter.device_mesh, parameter.placements))
         return
     with deepspeed.gathered([parameter]):
         yield parameter.data

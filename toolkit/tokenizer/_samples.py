@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolkit.tokenizer._ids import IGNORED, read_ids, rows_of
 
@@ -14,9 +14,10 @@ class Sample(NamedTuple):
     labels: list[int] | None
     padding: list[int]
     document_starts: list[int]
+    has_plain_mask: bool  # of 0 and 1, which cannot tell documents apart
 
 
-def read_samples(ids: Any, labels: Any) -> list[Sample]:
+def read_samples(ids: object, labels: object) -> list[Sample]:
     """One sample from bare ids, or any number from a dict. `labels` outrank the dict's own."""
     batch = dict(ids) if isinstance(ids, Mapping) else {"input_ids": ids}
     if "input_ids" not in batch:
@@ -31,21 +32,23 @@ def read_samples(ids: Any, labels: Any) -> list[Sample]:
         raise ValueError(f"ids holds {lowest}; pass the input ids as ids, and the labels as labels")
 
     all_labels = _labels(batch, rows)
-    attention = _beside(batch, "attention_mask", rows)
-    positions = _beside(batch, "position_ids", rows)
+    attention = _per_token(batch, "attention_mask", rows)
+    positions = _per_token(batch, "position_ids", rows)
     samples = []
     for number, row in enumerate(rows):
         padding = [place for place, seen in enumerate(attention[number]) if not seen] if attention else []
         starts = _document_starts(positions[number], padding) if positions else []
         if len(rows) == 1 and batch.get("seq_lengths") is not None:  # a packed sample, before trl's collator
             starts = list(itertools.accumulate(_rows(batch["seq_lengths"], "seq_lengths")[0]))[:-1]
-        samples.append(Sample(row, all_labels[number] if all_labels else None, padding, starts))
+        has_plain_mask = attention is not None and max(attention[number], default=0) == 1
+        has_plain_mask &= batch.get("seq_lengths") is None  # the collator has yet to make the real mask
+        samples.append(Sample(row, all_labels[number] if all_labels else None, padding, starts, has_plain_mask))
     return samples
 
 
-def _labels(batch: dict[str, Any], rows: list[list[int]]) -> list[list[int]] | None:
+def _labels(batch: dict[str, object], rows: list[list[int]]) -> list[list[int]] | None:
     if batch.get("labels") is None:
-        found = [_beside(batch, name, rows) for name in _LOSS_MASKS]
+        found = [_per_token(batch, name, rows) for name in _LOSS_MASKS]
         masks = [mask for mask in found if mask]
         return _masked(rows, masks) if masks else None
     labels = _rows(batch["labels"], "labels")
@@ -79,7 +82,7 @@ def _document_starts(positions: list[int], padding: list[int]) -> list[int]:
     return [place for place in restarts if positions[place] < positions[place - 1] or positions[place] != positions[-1]]
 
 
-def _beside(batch: dict[str, Any], name: str, rows: list[list[int]]) -> list[list[int]] | None:
+def _per_token(batch: dict[str, object], name: str, rows: list[list[int]]) -> list[list[int]] | None:
     """The entry of this name, if it has a value for each id. A 4-D mask or the 3-D positions of images do not."""
     value = batch.get(name)
     if value is None or getattr(value, "ndim", 0) > 2:
@@ -88,5 +91,5 @@ def _beside(batch: dict[str, Any], name: str, rows: list[list[int]]) -> list[lis
     return found if list(map(len, found)) == list(map(len, rows)) else None
 
 
-def _rows(values: Any, what: str) -> list[list[int]]:
+def _rows(values: object, what: str) -> list[list[int]]:
     return [row.tolist() for row in rows_of(read_ids(values, what, is_mask=what != "ids"))]

@@ -1,14 +1,14 @@
 """Finding the tensors of a model that have a row for each token: its token tables.
 
-transformers names the two ends of a model, its embedding and its head. The tables are their weights, whatever is tied
-to those, further token embeddings, and biases on the logits. They are kept by name, since growing replaces the objects.
+transformers names a model's input embedding and its head. The tables are their weights, whatever is tied to those,
+further token embeddings, and biases on the logits.
 
 Mostly they have one length. But Mllama's head is shorter than its embedding, and so is Gemma 3n's per-layer embedding.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from toolkit._backends.quantisers import is_bitsandbytes
 from toolkit._backends.wrappers import modules_by_prefix, unwrapped
@@ -17,7 +17,9 @@ from toolkit._inventory import Entry, entry_for, inventory
 from toolkit.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.nn import Module
+    from transformers import PreTrainedModel
 
 # These text models make their embedding a fixed number of rows longer than `vocab_size` and the head, for tokens that
 # are read but never predicted. They look those up by id like any other, so the rows keep their meaning as both grow.
@@ -29,11 +31,12 @@ class TokenTables:
 
     def __init__(self, outermost: Module) -> None:
         self.outermost = outermost
-        self.model: Any = next(transformers_in(outermost), None) if is_module(outermost) else None
-        if self.model is None:
+        model = next(transformers_in(outermost), None) if is_module(outermost) else None
+        if model is None:
             raise TypeError(f"expected a transformers model, or a wrapper around one, got {type(outermost).__name__}")
+        self.model: PreTrainedModel = model
         self._prefix = next(prefix for prefix, module in modules_by_prefix(outermost) if module is self.model)
-        embedding, head = _ends(self.model)
+        embedding, head = _find_layers(self.model)
         self.embedding = self._name_of(embedding)
         self.head = self._name_of(head)
         parameters = self._parameters()
@@ -44,22 +47,19 @@ class TokenTables:
         self.rows_elsewhere: int = getattr(embedding, "num_additional_embeddings", 0)
 
     @property
-    def end_names(self) -> list[str]:
+    def embedding_and_head(self) -> list[str]:
         return [name for name in (self.embedding, self.head) if name is not None]
 
-    def modules(self) -> dict[str, Any]:
+    def modules(self) -> dict[str, Module]:
         return {prefix.removesuffix("."): module for prefix, module in modules_by_prefix(self.model)}
 
-    def owner(self, name: str) -> Any:
+    def owner(self, name: str) -> Module:
         """The module that holds a table."""
         return self.modules()[_parent(name)]
 
-    def tensor(self, name: str) -> Any:
-        return getattr(self.owner(name), _last_part(name))
-
-    def assign(self, names: list[str], tensor: object) -> None:
-        for name in names:
-            setattr(self.owner(name), _last_part(name), tensor)
+    def tensor(self, name: str) -> Tensor:
+        tensor: Tensor = getattr(self.owner(name), _last_part(name))
+        return tensor
 
     def entries(self) -> dict[str, Entry]:
         """Each table as it is now, buffers included."""
@@ -89,8 +89,8 @@ class TokenTables:
     def check_writable(self) -> None:
         modules = self.modules()
         parameters = self._parameters()
-        for name in self.end_names:
-            self._check_end(name, modules[name], parameters.get(f"{name}.weight"))
+        for name in self.embedding_and_head:
+            self._check_layer(name, modules[name], parameters.get(f"{name}.weight"))
         for name, entry in self.entries().items():
             if entry.tensor.is_meta:
                 raise refusal(
@@ -98,7 +98,7 @@ class TokenTables:
                     "load the weights into memory first, then add the tokens",
                 )
 
-    def _check_end(self, name: str, module: Module, weight: Entry | None) -> None:
+    def _check_layer(self, name: str, module: Module, weight: Entry | None) -> None:
         import torch
 
         if type(module).__module__.startswith("peft."):
@@ -122,10 +122,10 @@ class TokenTables:
         # The walk starts at the outermost module, since FSDP1 keeps the whole shapes on its wrappers.
         return {entry.name.removeprefix(self._prefix): entry for entry in inventory(self.outermost).entries}
 
-    def _name_of(self, end: object) -> str | None:
-        if not is_module(end):
+    def _name_of(self, layer: object) -> str | None:
+        if not is_module(layer):
             return None
-        bare = unwrapped(end)
+        bare = unwrapped(layer)
         return next((name for name, module in self.modules().items() if module is bare), None)
 
     def _embedding_rows(self, parameters: dict[str, Entry]) -> int:
@@ -135,7 +135,7 @@ class TokenTables:
                 return weight.shape[0]
             for module in self.modules()[self.embedding].modules():  # peft keeps the real embedding inside its own
                 if hasattr(module, "num_embeddings"):
-                    return int(module.num_embeddings)
+                    return cast("int", module.num_embeddings)
         raise refusal(f"{type(self.model).__name__} has no token embedding", "pass its language model")
 
     def _input_only_rows(self) -> int:
@@ -145,8 +145,8 @@ class TokenTables:
         return max(self.rows - int(config.vocab_size), 0)
 
     def _table_names(self, parameters: dict[str, Entry]) -> list[str]:
-        end_weights = [f"{name}.weight" for name in self.end_names]
-        ends = {parameters[name].original for name in end_weights if name in parameters}
+        weights = [f"{name}.weight" for name in self.embedding_and_head]
+        originals = {parameters[name].original for name in weights if name in parameters}
         # A bias on the logits sits on the head, beside it as in BERT, or on the model itself as BART's buffer does.
         bias_owners = set() if self.head is None else {self.head, _parent(self.head), ""}
         buffers = {name: entry_for(name, buffer) for name, buffer in self.model.named_buffers(recurse=False)}
@@ -156,7 +156,7 @@ class TokenTables:
             if is_bias(name):
                 return owner in bias_owners and tuple(entry.shape) in ((self.rows,), (1, self.rows))
             embeds_tokens = _last_part(owner).startswith("embed_tokens") and entry.shape[:1] == (self.rows,)
-            return embeds_tokens or is_per_layer(name) or entry.original in ends
+            return embeds_tokens or is_per_layer(name) or entry.original in originals
 
         return [name for name, entry in (parameters | buffers).items() if is_table(name, entry)]
 
@@ -183,18 +183,18 @@ def _last_part(name: str) -> str:
     return name.rpartition(".")[-1]
 
 
-def _ends(model: Any) -> tuple[object, object]:
+def _find_layers(model: PreTrainedModel) -> tuple[object, object]:
     """The embedding and the head. A composite model may leave it to its language model to name the head."""
-    embedding, head = _declared_ends(model)
+    embedding, head = _declared_layers(model)
     if embedding is not None and head is None:
         for inner in transformers_in(model):
-            inner_embedding, inner_head = _declared_ends(inner)
+            inner_embedding, inner_head = _declared_layers(inner)
             if inner_embedding is embedding and inner_head is not None:
                 return embedding, inner_head
     return embedding, head
 
 
-def _declared_ends(model: Any) -> tuple[object, object]:
+def _declared_layers(model: PreTrainedModel) -> tuple[object, object]:
     try:
         return model.get_input_embeddings(), model.get_output_embeddings()
     except (AttributeError, NotImplementedError):  # how models without tokens answer; the caller then refuses them

@@ -6,14 +6,14 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from toolkit._base.results import Result
 from toolkit._base.text import encodable, escape_html, printable, wants_colour
 from toolkit.distributed import get_rank
 from toolkit.tokenizer._ids import IdsLike, special_ids
 from toolkit.tokenizer._samples import read_samples
-from toolkit.tokenizer._spelling import Speller
+from toolkit.tokenizer._token_texts import TokenTexts
 from toolkit.tokenizer._vocabulary import tokenizer_of
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ _CSS = {
     "padding": "opacity:.4;font-style:italic",
     "": "background:#8882",
 }
+_BORDERS_IGNORED = (
+    "attention crosses the borders between documents: with an attention_mask, eager and SDPA attention do not take "
+    "them from position_ids. Leave the mask out"
+)
 _SPECIAL_CSS = "font-weight:bold;outline:1px solid #a371f7"
 
 
@@ -76,6 +80,8 @@ class TokenView(Result):
     row_starts: tuple[int, ...] = (0,)
     document_starts: tuple[int, ...] = ()
     """Where a packed document starts, other than at the start of its row."""
+    borders_ignored: bool = False
+    """Whether the batch also has an attention mask of 0 and 1, which a model follows instead of those borders."""
 
     @property
     def trained(self) -> int | None:
@@ -95,7 +101,7 @@ class TokenView(Result):
         states = ["masked", "trained"] if self.targets is not None else []
         legend = [_span(state, _CSS[state]) for state in states + ["padding"] * bool(self.padding)]
         legend.append(_span("special", _SPECIAL_CSS))
-        lines = [escape_html(self._headline()), " ".join(legend)]
+        lines = [*map(escape_html, self._headlines()), " ".join(legend)]
         for title, cells in self._sections():
             lines += [f"<b>{title}</b>"] if title else []
             lines.append("".join(cell.html() for cell in cells))
@@ -103,7 +109,7 @@ class TokenView(Result):
         return f'<div style="font-family:monospace;line-height:1.8">{body}</div>'
 
     def _text(self, colour: bool) -> str:
-        lines = [self._headline()]
+        lines = self._headlines()
         longest_row = max(end - start for start, end in itertools.pairwise([*self.row_starts, len(self.ids)]))
         digits = len(str(longest_row))
         for title, section in self._sections():
@@ -114,6 +120,9 @@ class TokenView(Result):
                     texts = [cell.coloured() if colour else cell.text() for cell in cells]
                     lines.append(f"{margin}{cells[0].position:>{digits}}  │{'│'.join(texts)}│")
         return "\n".join(lines)
+
+    def _headlines(self) -> list[str]:
+        return [self._headline(), *[_BORDERS_IGNORED] * self.borders_ignored]
 
     def _headline(self) -> str:
         count = len(self.ids)
@@ -154,7 +163,9 @@ class TokenView(Result):
         return _Cell(position - row_start, self.ids[position], token, self.special[position], state, other_label)
 
 
-def show_tokens(tokenizer: TokenizerLike, ids: IdsLike | Mapping[str, Any], labels: IdsLike | None = None) -> TokenView:
+def show_tokens(
+    tokenizer: TokenizerLike, ids: IdsLike | Mapping[str, object], labels: IdsLike | None = None
+) -> TokenView:
     """What the loss of a sample or a batch is computed on.
 
     >>> from transformers import AutoTokenizer
@@ -180,7 +191,7 @@ def show_tokens(tokenizer: TokenizerLike, ids: IdsLike | Mapping[str, Any], labe
     tokenizer = tokenizer_of(tokenizer)
     samples = read_samples(ids, labels)
     special = special_ids(tokenizer)
-    speller = Speller(tokenizer, special)
+    token_texts = TokenTexts(tokenizer, special)
     all_ids: list[int] = []
     tokens: list[str] = []
     targets: list[str | None] = []
@@ -192,12 +203,12 @@ def show_tokens(tokenizer: TokenizerLike, ids: IdsLike | Mapping[str, Any], labe
         row_starts.append(start)
         padding += [start + position for position in sample.padding]
         document_starts += [start + position for position in sample.document_starts]
-        texts = speller.in_context(sample.ids)
+        texts = token_texts.in_context(sample.ids)
         for token_id, text, label in zip(sample.ids, texts, sample.labels or sample.ids, strict=True):
             if label < 0:
                 targets.append(None)
             else:
-                targets.append(text if label == token_id else speller.alone(label))
+                targets.append(text if label == token_id else token_texts.alone(label))
         all_ids += sample.ids
         tokens += texts
     return TokenView(
@@ -208,6 +219,7 @@ def show_tokens(tokenizer: TokenizerLike, ids: IdsLike | Mapping[str, Any], labe
         padding=tuple(padding),
         row_starts=tuple(row_starts),
         document_starts=tuple(document_starts),
+        borders_ignored=any(sample.document_starts and sample.has_plain_mask for sample in samples),
     )
 
 

@@ -1,13 +1,14 @@
-"""Labelling a chat with any template, knowing no template's name and no token's spelling.
+"""Labelling a chat with any template, without knowing the template's name or how its tokens are spelt.
 
-A template is a program, so it is observed and not read:
+A template is a program, so it is run and observed:
 
-1. `messages` brings what datasets hold into the form that templates take.
-2. `marks` renders the chat again with a mark around each message's text, which shows where each one went. Whatever a
-   message quotes lies between its marks, and so cannot be taken for the template's own text.
-3. `probes` renders a few tiny chats, once for each template, to learn what leads into a turn and what ends it.
-4. `turns` finds each turn in the stretch between two other messages.
-5. `tokens` tokenizes the text once, and maps the turns onto the ids.
+1. `probes` renders a few tiny chats, once for each template, to learn what starts and ends an assistant's turn.
+2. `messages` converts the formats that datasets use into the one that the template takes.
+3. `marks` renders the chat again with a marker around each message's text, which shows where each one went. Whatever a
+   message quotes lies between its markers, and so cannot be mistaken for the template's own text.
+4. `turns` finds each assistant turn between the messages around it.
+5. `dropped` finds whatever the user gave that is not in the rendered text, and `report` words the warnings.
+6. `tokens` tokenizes the text once, and maps the turns onto the ids.
 
-At each step, what cannot be placed for certain is an error.
+A turn that cannot be located for certain is an error.
 """

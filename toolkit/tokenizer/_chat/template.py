@@ -1,20 +1,27 @@
-"""A chat template with the arguments of one call: rendering with it, and placing a chat's turns in what it renders."""
+"""A chat template with the arguments of one call: rendering a chat, and locating its turns in the text."""
 
+from __future__ import annotations
+
+import inspect
+import re
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from toolkit.tokenizer._chat.marks import Marks, find_marks
-from toolkit.tokenizer._chat.messages import Message, in_the_templates_form, message_error, spellings
+from toolkit.tokenizer._chat.messages import Message, message_error
 from toolkit.tokenizer._chat.probes import TurnFormat, learn_format
 from toolkit.tokenizer._chat.turns import Turn, TurnFinder
-from toolkit.tokenizer._vocabulary import tokenizer_of
+from toolkit.tokenizer._vocabulary import TokenizerLike, tokenizer_of
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding
 
 _MOST_FORMATS_KEPT = 64  # for one tokenizer, since an argument of the template may differ in every sample
-_formats: weakref.WeakKeyDictionary[Any, dict[object, TurnFormat]] = weakref.WeakKeyDictionary()
+_formats: weakref.WeakKeyDictionary[object, dict[object, TurnFormat]] = weakref.WeakKeyDictionary()
 
 
-class PlacedChat(NamedTuple):
+class RenderedChat(NamedTuple):
     messages: list[Message]
     text: str
     marks: Marks
@@ -24,10 +31,10 @@ class PlacedChat(NamedTuple):
 class Template:
     """`owner` is the tokenizer or processor whose `apply_chat_template` is used."""
 
-    def __init__(self, owner: Any, tools: Any, arguments: dict[str, Any]) -> None:
-        self._owner = owner
+    def __init__(self, owner: TokenizerLike, tools: list[object], arguments: dict[str, object]) -> None:
+        self._owner: Any = owner  # `apply_chat_template` is typed too narrowly to pass a template's own arguments on
         self._tokenizer = tokenizer_of(owner)
-        self._arguments = {"tools": tools, **arguments}
+        self._arguments = {"tools": tools or None, **arguments}
         source = arguments.get("chat_template") or owner.chat_template
         if not source and self._tokenizer.chat_template:  # some processors leave the template to their tokenizer
             source = self._arguments["chat_template"] = self._tokenizer.chat_template
@@ -36,7 +43,14 @@ class Template:
                 f"this {type(owner).__name__} has no chat template, as is usual for a base model. Set its "
                 "chat_template or pass chat_template=, such as that of the model's instruction-tuned version"
             )
-        self.format = self._format_of(source)
+        self._source = source if isinstance(source, str) else repr(source)
+        self.format = self._learn_format()
+
+    def reads(self, name: str) -> bool:
+        """Whether the template, or the method that renders it, mentions a variable or a key."""
+        sources = f"{self._source} {self._owner.chat_template}" if self._source.isidentifier() else self._source
+        is_mentioned = re.search(rf"\b{re.escape(name)}\b", sources) is not None
+        return is_mentioned or name in inspect.signature(self._owner.apply_chat_template).parameters
 
     @property
     def encodes_as_its_text(self) -> bool:
@@ -44,41 +58,30 @@ class Template:
         default = getattr(self._tokenizer, "sanitize_control_tokens", False)
         return self._owner is self._tokenizer and not self._arguments.get("sanitize_control_tokens", default)
 
-    def render(self, messages: list[Message], **options: Any) -> str:
+    def render(self, messages: list[Message], **options: object) -> str:
         options = self._arguments | options
         options.pop("sanitize_control_tokens", None)  # it concerns the ids, and is refused for text
         return str(self._owner.apply_chat_template(messages, tokenize=False, **options))
 
-    def encode(self, messages: list[Message]) -> Any:
-        return self._owner.apply_chat_template(messages, tokenize=True, return_dict=True, **self._arguments)
+    def encode(self, messages: list[Message]) -> BatchEncoding:
+        encoded = self._owner.apply_chat_template(messages, tokenize=True, return_dict=True, **self._arguments)
+        return cast("BatchEncoding", encoded)
 
-    def place(self, chat: list[Message], stops: Sequence[str]) -> PlacedChat:
-        """The rendered chat and its turns, from the first spelling of its tool data that the template takes."""
-        errors = []
-        for spelling in spellings(chat):
-            try:
-                return self._place(spelling, stops)
-            except ValueError as error:
-                errors.append(error)
-        # A refusal by the template may be only of the spelling, so a fault that was found beyond that says more.
-        raise next((error for error in errors if error.__cause__ is None), errors[0])
-
-    def _place(self, chat: list[Message], stops: Sequence[str]) -> PlacedChat:
-        form = self.format
-        messages = in_the_templates_form(chat, takes_strings=form.takes_strings, takes_parts=form.takes_parts)
+    def locate_turns(self, chat: list[Message], stops: Sequence[str] | None) -> RenderedChat:
+        messages = self.format.dialect.convert(chat)
         try:
             text = self.render(messages)
         except Exception as error:  # a template may raise anything
             refusal = str(error)
-            culprit = _first_at_fault(messages, lambda start: self._refusal_of(start) == refusal)
+            culprit = _first_failing(messages, lambda start: self.error_for(start) == refusal)
             raise message_error(culprit, messages, f"is refused by the chat template: {refusal}") from error
         marks = find_marks(self.render, messages, text)
         if marks is None:
-            culprit = _first_at_fault(messages, self._cannot_be_marked)
+            culprit = _first_failing(messages, self._cannot_be_marked)
             raise message_error(culprit, messages, "cannot be told apart from the chat template's own text")
-        return PlacedChat(messages, text, marks, TurnFinder(text, messages, marks, form, stops).find())
+        return RenderedChat(messages, text, marks, TurnFinder(text, messages, marks, self.format, stops).find())
 
-    def _refusal_of(self, messages: list[Message]) -> str | None:
+    def error_for(self, messages: list[Message]) -> str | None:
         try:
             self.render(messages)
         except Exception as error:
@@ -86,14 +89,14 @@ class Template:
         return None
 
     def _cannot_be_marked(self, messages: list[Message]) -> bool:
-        return not self._refusal_of(messages) and find_marks(self.render, messages, self.render(messages)) is None
+        return not self.error_for(messages) and find_marks(self.render, messages, self.render(messages)) is None
 
-    def _format_of(self, source: Any) -> TurnFormat:
+    def _learn_format(self) -> TurnFormat:
         """Learnt once for each template and each setting of its switches. Data such as documents do not change it."""
         switches = [(name, value) for name, value in self._arguments.items() if isinstance(value, bool | int | str)]
         given = [name for name, value in self._arguments.items() if value is not None]
         eos = self._tokenizer.eos_token
-        key = (source if isinstance(source, str) else repr(source), eos, *switches, *given)
+        key = (self._source, eos, *switches, *given)
         known = _formats.setdefault(self._owner, {})
         if key not in known:
             if len(known) >= _MOST_FORMATS_KEPT:
@@ -103,9 +106,24 @@ class Template:
             known[key] = learn_format(
                 self.render, added_tokens, eos, with_tools="tools" in given, needs_parts=is_processor
             )
+            known[key].control_tokens = self._control_tokens(known[key])
         return known[key]
 
+    def _control_tokens(self, form: TurnFormat) -> list[str]:
+        """The special tokens that the template writes or that have a role. Others, such as <box>, belong in texts."""
+        tokenizer = self._tokenizer
+        if tokenizer.split_special_tokens:
+            return []
+        written = "".join([self._source, form.after_user.suffixes[0], *form.stops])
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        roles = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token]
+        # A template that looks for a token in a text, as for </think>, expects it there. So do processors an image's.
+        expected = re.findall(r"""split\(['"](.+?)['"]""", self._source)
+        expected += [token.replace("/", "") for token in expected]
+        tokens = {token for token in special if token in written or token in roles}.difference(expected)
+        return sorted(token for token in tokens if not re.search("image|video|audio|vision", token, re.IGNORECASE))
 
-def _first_at_fault(messages: list[Message], has_the_fault: Callable[[list[Message]], bool]) -> int:
-    """The message with which the chat first has the fault that it has as a whole."""
-    return next((index for index in range(len(messages)) if has_the_fault(messages[: index + 1])), len(messages) - 1)
+
+def _first_failing(messages: list[Message], fails: Callable[[list[Message]], bool]) -> int:
+    """The first message that makes the template fail."""
+    return next((index for index in range(len(messages)) if fails(messages[: index + 1])), len(messages) - 1)

@@ -1,19 +1,26 @@
-"""From stretches of a text to the positions of their tokens."""
+"""Mapping spans of a text to the positions of their tokens."""
+
+from __future__ import annotations
 
 import bisect
 import itertools
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from toolkit._backends.tokenizers import rust_encoder
 from toolkit.tokenizer._ids import IGNORED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _START = operator.itemgetter(0)  # of a token's offsets in the text
 _END = operator.itemgetter(1)
 
 
-def encode_with_labels(tokenizer: Any, text: str, spans: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
+def encode_with_labels(
+    tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence[tuple[int, int]]
+) -> tuple[list[int], list[int]]:
     """The ids of `text`, and labels for every token that has a character in one of the spans."""
     if getattr(tokenizer, "is_fast", False):
         encoder = rust_encoder(tokenizer)
@@ -40,7 +47,7 @@ def encode_with_labels(tokenizer: Any, text: str, spans: Sequence[tuple[int, int
     return ids, labels
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many items the two have in common at their start."""
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 

@@ -1,7 +1,7 @@
 """Finding the assistant's turns in a rendered chat.
 
 Between the texts of two other messages lies a gap: the end of the first, any turns of the assistant, and the start of
-the second. A turn starts after the lead-in, where the text stops agreeing with the generation prompt, and it ends with
+the second. A turn starts after the header, where the text stops agreeing with the generation prompt, and it ends with
 the gap's last stop token. Earlier stop tokens are the turn's own: it may quote one, or end its reasoning with one.
 """
 
@@ -12,11 +12,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from toolkit.tokenizer._chat.marks import Marks
-from toolkit.tokenizer._chat.messages import ASSISTANT, TOOL_ROLES, Message, message_error
-from toolkit.tokenizer._chat.probes import LeadIn, TurnFormat
+from toolkit.tokenizer._chat.messages import ASSISTANT, INSTRUCTION_ROLES, TOOL_ROLES, Message, message_error
+from toolkit.tokenizer._chat.probes import Header, TurnFormat
 from toolkit.tokenizer._chat.tokens import shared_length
-
-_INSTRUCTION_ROLES = ("system", "developer")  # templates move these about, or leave them out
 
 
 class Turn(NamedTuple):
@@ -40,13 +38,13 @@ class _Span(NamedTuple):
 
 class TurnFinder:
     def __init__(
-        self, text: str, messages: list[Message], marks: Marks, form: TurnFormat, stops: Sequence[str]
+        self, text: str, messages: list[Message], marks: Marks, form: TurnFormat, stops: Sequence[str] | None
     ) -> None:
         self._text = text
         self._messages = messages
-        self._marks = marks.positions
+        self._marks = marks
         self._format = form
-        self._stops = stops
+        self._given_stops = stops
 
     def find(self) -> list[Turn]:
         """The turns in order. A message has two if the template puts its text after the result of its call."""
@@ -72,7 +70,7 @@ class TurnFinder:
         first_turns = {turn.message: turn for turn in reversed(turns)}
         for index, turn in first_turns.items():
             for call in self._messages[index].get("tool_calls", ())[:1]:
-                name = call.get("function", call).get("name", "") if isinstance(call, dict) else ""
+                name = call["function"]["name"]
                 if self._text.find(name, turn.start, turn.end) < 0:
                     raise message_error(index, self._messages, "calls a tool, and the chat template leaves that out")
 
@@ -95,20 +93,21 @@ class TurnFinder:
                 raise message_error(index, self._messages, "does not appear in what the chat template renders")
 
     def _is_instruction(self, index: int) -> bool:
-        return self._messages[index]["role"] in _INSTRUCTION_ROLES
+        """Templates move these messages about, or leave them out."""
+        return self._messages[index]["role"] in INSTRUCTION_ROLES
 
     def _turns_in(self, gap: _Gap, speakers: list[int]) -> Iterator[Turn]:
         said = {index: self._own_text(index, gap) for index in speakers}
-        lead_in = self._format.after_tool if gap.follows_a_tool else self._format.after_user
+        header = self._format.after_tool if gap.follows_a_tool else self._format.after_user
         first_text = said[speakers[0]]
         limit = first_text.start if first_text else gap.end
-        found = self._find_lead_in(lead_in, gap.start, limit)
+        found = self._find_header(header, gap.start, limit)
         if found is not None:
             start = found.end
             if gap.follows_a_tool:  # after a result, a finished chat may have a header that the prompt lacks
                 start = self._past_header(start, limit)
         elif first_text and (gap.start == 0 or gap.follows_a_tool):
-            start = first_text.start  # nothing leads in: the chat starts here, or the answer goes on after a result
+            start = first_text.start  # there is no header: the chat starts here, or the answer goes on after a result
         else:
             raise message_error(speakers[0], self._messages, "does not start as the chat template starts an answer")
 
@@ -116,8 +115,8 @@ class TurnFinder:
             own_text, next_text = said[index], said[following]
             after_own_text = own_text.end if own_text else start
             limit = next_text.start if next_text else gap.end
-            stop = self._find_stop(after_own_text, limit, last=False)
-            found = self._find_lead_in(self._format.after_user, stop.end if stop else after_own_text, limit)
+            stop = self._find_stop(index, after_own_text, limit, last=False)
+            found = self._find_header(self._format.after_user, stop.end if stop else after_own_text, limit)
             if stop:
                 end = stop.end
             elif found:
@@ -131,13 +130,15 @@ class TurnFinder:
 
         index = speakers[-1]
         last_text = said[index]
-        stop = self._find_stop(last_text.end if last_text else start, gap.end, last=True)
-        if stop is not None:
+        stop = self._find_stop(index, last_text.end if last_text else start, gap.end, last=True)
+        ends_the_chat = gap.end == len(self._text)
+        if stop is not None and (self._stops(index) or not ends_the_chat or self._text[stop.end :].strip()):
             yield Turn(index, start, stop.end)
-        elif gap.end == len(self._text):
+        elif ends_the_chat:
             yield Turn(index, start, gap.end, lacks_stop=True)
         else:
-            fault = f"does not end with {' or '.join(map(repr, self._stops))}; name what ends it in end_of_turn="
+            expected = " or ".join(map(repr, self._stops(index) or [self._format.separator]))
+            fault = f"does not end with {expected}; name what ends it in end_of_turn="
             raise message_error(index, self._messages, fault)
 
     def _own_text(self, index: int, gap: _Gap) -> _Span | None:
@@ -145,25 +146,41 @@ class TurnFinder:
         marks = [position for position in self._marks.get(index, ()) if gap.start <= position <= gap.end]
         return _Span(marks[0], marks[-1]) if marks else None
 
-    def _find_lead_in(self, lead_in: LeadIn, start: int, limit: int) -> _Span | None:
-        """Its start closes the message before, and varies with that. So this takes the longest ending that is there."""
-        for ending in lead_in.endings:
+    def _find_header(self, header: Header, start: int, limit: int) -> _Span | None:
+        """The longest suffix of the header that is there, with as much of the prefill as follows it."""
+        for suffix in header.suffixes:
             # It may reach into the answer's own text, if that opens its thought as the template would have.
-            position = self._text.find(ending, start, limit + max(0, len(ending) - 1))
+            position = self._text.find(suffix, start, limit + max(0, len(suffix) - 1))
             if position >= 0:
-                end = position + len(ending)
-                return _Span(position, end + shared_length(lead_in.prefill, self._text[end:limit]))
+                end = position + len(suffix)
+                return _Span(position, end + shared_length(header.prefill, self._text[end:limit]))
         return None
 
     def _past_header(self, start: int, limit: int) -> int:
-        headers = (ending for ending in self._format.after_user.endings if self._text.startswith(ending, start, limit))
+        headers = (suffix for suffix in self._format.after_user.suffixes if self._text.startswith(suffix, start, limit))
         return start + len(next(headers, ""))
 
-    def _find_stop(self, start: int, limit: int, *, last: bool) -> _Span | None:
+    def _stops(self, index: int) -> Sequence[str]:
+        """What may end a message. Nothing, in a template of plain text."""
+        if self._given_stops is not None:
+            return self._given_stops
+        has_own_stop = "tool_calls" in self._messages[index] and self._format.call_stop
+        return [*self._format.stops, str(self._format.call_stop)] if has_own_stop else self._format.stops
+
+    def _find_stop(self, index: int, start: int, limit: int, *, last: bool) -> _Span | None:
+        stops = self._stops(index)
+        if not stops:  # the next header has line breaks too, so the first one after the message's own is the end
+            content = self._messages[index]["content"]
+            own_spaces = content[len(content.rstrip()) :] if isinstance(content, str) else ""
+            if self._text.startswith(own_spaces + self._format.separator, start):
+                start += len(own_spaces)
+            stops, last = [self._format.separator], False
         search = self._text.rfind if last else self._text.find
-        spans = []
-        for stop in self._stops:
-            position = search(stop, start, limit)
-            if position >= 0:
-                spans.append(_Span(position, position + len(stop)))
-        return max(spans, default=None) if last else min(spans, default=None)
+        spans = [_Span(at, at + len(stop)) for stop in stops if (at := search(stop, start, limit)) >= 0]
+        if not last or not spans:
+            return min(spans, default=None)
+        stop = max(spans)
+        for trailer in self._format.trailers:
+            if self._text.endswith(tuple(earlier + trailer for earlier in stops), start, stop.end):
+                return self._find_stop(index, start, stop.end - len(trailer), last=True)
+        return stop

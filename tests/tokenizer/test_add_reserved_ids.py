@@ -165,7 +165,7 @@ def test_reserved_ids_are_refused_and_the_way_out_works(make, held, reason):
     with pytest.raises(UnsupportedModelError, match=f"{reason}.* a token that the tokenizer already has"):
         add_tokens("<a>", tokenizer, model)
     assert state(tokenizer, model) == before
-    assert add_tokens("w7", tokenizer, model).ids == {"w7": 7}
+    assert add_tokens("w7", tokenizer, model, special=False).ids == {"w7": 7}
     assert state(tokenizer, model)[-1] == before[-1]
 
 
@@ -204,6 +204,17 @@ def test_clip_gets_the_warning_exactly_when_a_new_token_hides_the_rest_of_the_te
         add_tokens("<a>", word_tokenizer(), model)
     one, other = model(torch.tensor([[0, ROWS, 5, ROWS - 1], [0, ROWS, 6, ROWS - 1]])).pooler_output
     assert torch.allclose(one, other) == (eos_token_id == 2) == any("largest id" in str(w.message) for w in seen)
+
+
+def test_an_old_clip_goes_on_pooling_at_its_end_token(tmp_path):
+    model = clip().eval()
+    old, new = torch.tensor([[0, 5, ROWS - 1, ROWS - 1]]), torch.tensor([[0, ROWS, 5, ROWS - 1]])
+    before = model(old).pooler_output
+    add_tokens("<a>", word_tokenizer(eos_token=f"w{ROWS - 1}"), model)
+    model.save_pretrained(tmp_path)
+    for current in model, type(model).from_pretrained(tmp_path):
+        assert torch.equal(current(old).pooler_output, before)
+        assert torch.equal(current(new).pooler_output, current(new).last_hidden_state[:, -1])
 
 
 def test_padding_after_whispers_timestamps_is_spare():

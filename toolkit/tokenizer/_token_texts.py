@@ -1,14 +1,19 @@
 """The text of each token of a sample, for people to read."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _PART_OF_A_CHARACTER = "\ufffd"  # what decoding gives for bytes that are no whole character
 _LONGEST_GROUP = 64  # of tokens whose borders all fall inside characters
 
 
-class Speller:
-    def __init__(self, tokenizer: Any, special: Collection[int]) -> None:
+class TokenTexts:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, special: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._special = special
         self._pieces: dict[int, str | None] = {}
@@ -63,7 +68,7 @@ class Speller:
         """The vocabulary's spelling, or None for an id that it lacks."""
         if token_id not in self._pieces:
             try:
-                self._pieces[token_id] = self._tokenizer.convert_ids_to_tokens(token_id) or None
+                self._pieces[token_id] = cast("str", self._tokenizer.convert_ids_to_tokens(token_id)) or None
             except (IndexError, KeyError, OverflowError):  # SentencePiece's, tiktoken's and Rust's ways to say so
                 self._pieces[token_id] = None
         return self._pieces[token_id]

@@ -1,4 +1,4 @@
-"""What a model or its tokenizer already takes an id to mean, though the tokenizer has no token for it.
+"""Ids that a model reserves for a use of its own, although the tokenizer has no token for them.
 
 A new token gets the next free id of the tokenizer, which cannot be chosen. Where the token could not work there, or
 would overwrite something learnt, the call is refused. Where the user may intend the meaning, there is a warning.
@@ -7,10 +7,14 @@ would overwrite something learnt, the call is refused. Where the user may intend
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
-from toolkit.tokenizer._blueprint import nested_configs, planned_shapes
+from toolkit.tokenizer._config_sizes import nested_configs, planned_shapes
+from toolkit.tokenizer._roles import RoleUpdate
 from toolkit.tokenizer._tables import TokenTables, refusal
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 # The words in a config's key, such as `image_token_index`, that say nothing of what the id stands for.
 _GENERIC_WORDS = {"token", "id", "ids", "index"}
@@ -31,7 +35,7 @@ def check_unreserved(tables: TokenTables, rows: Collection[int]) -> None:
             )
 
 
-def clashes(model: Any, tokenizer: Any, new_tokens: Mapping[int, str]) -> list[str]:
+def id_clashes(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, new_tokens: Mapping[int, str]) -> list[str]:
     """A warning for each meaning that new tokens would take on. `tokenizer` is a copy that has them already."""
     messages = []
     for token_id, key in _named_ids(model).items():
@@ -44,11 +48,11 @@ def clashes(model: Any, tokenizer: Any, new_tokens: Mapping[int, str]) -> list[s
             )
     if not new_tokens:
         return messages
-    way_out = _way_out_of_largest_id(model, tokenizer)
-    if way_out is not None:
+    advice = _advice_on_argmax_pooling(model, tokenizer)
+    if advice is not None:
         messages.append(
             f"{type(model).__name__} takes the largest id in a text for its end, and new tokens have the largest. "
-            f"Each token's state is right, but the pooled output ignores whatever follows a new token; {way_out}"
+            f"Each token's state is right, but the pooled output ignores whatever follows a new token; {advice}"
         )
     if _last_id_before_timestamps(model) is not None or hasattr(tokenizer, "timestamp_ids"):
         first = min(new_tokens)
@@ -60,7 +64,23 @@ def clashes(model: Any, tokenizer: Any, new_tokens: Mapping[int, str]) -> list[s
     return messages
 
 
-def uncrop_logits(model: Any, last_id: int) -> None:
+def clip_eos_updates(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[RoleUpdate]:
+    """Have an old CLIP pool at its end token, and not at the largest id, which a new token is about to be.
+
+    So far the two are the same token, so the outputs for old texts stay. `tokenizer` does not have the new ones yet.
+    """
+    configs = [config for config in nested_configs(model.config) if _has_old_clip_eos(config)]
+    if not configs or tokenizer.eos_token_id != tokenizer.vocab_size - 1:
+        return []
+    modules = [module for module in model.modules() if vars(module).get("eos_token_id") == 2]
+    return [RoleUpdate(holder, "eos_token_id", tokenizer.eos_token_id) for holder in (*configs, *modules)]
+
+
+def _has_old_clip_eos(config: PretrainedConfig) -> bool:
+    return config.model_type in _END_AT_THE_LARGEST_ID_IF_OLD and config.eos_token_id == 2
+
+
+def uncrop_logits(model: PreTrainedModel, last_id: int) -> None:
     """Inkling cuts the logits of its spare rows off, so a token that moves into one could never be predicted."""
     for config in nested_configs(model.config):
         kept = getattr(config, "unpadded_vocab_size", None)
@@ -87,12 +107,12 @@ def _reserved_ranges(tables: TokenTables) -> Iterator[tuple[int, int | None, str
         yield vocab_size, None, "for inputs of its own, such as prompts or audio codes, which it finds by vocab_size"
 
 
-def _way_out_of_largest_id(model: Any, tokenizer: Any) -> str | None:
+def _advice_on_argmax_pooling(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
     """What to do if the model finds the end of a text by its largest id; None if it does not."""
     for config in nested_configs(model.config):
         if config.model_type in _END_AT_THE_LARGEST_ID:
             return "reuse a token that you do not need"
-        if config.model_type in _END_AT_THE_LARGEST_ID_IF_OLD and config.eos_token_id == 2:
+        if _has_old_clip_eos(config) and tokenizer.eos_token_id != tokenizer.vocab_size - 1:
             return f"load the model with eos_token_id={tokenizer.eos_token_id} in its text config"
     return None
 
@@ -111,11 +131,11 @@ def _size_before_own_rows(tables: TokenTables) -> int | None:
     return vocab_size if planned[:1] == (tables.rows,) else None
 
 
-def _last_id_before_timestamps(model: Any) -> int | None:
+def _last_id_before_timestamps(model: PreTrainedModel) -> int | None:
     return getattr(getattr(model, "generation_config", None), "no_timestamps_token_id", None)
 
 
-def _named_ids(model: Any) -> dict[int, str]:
+def _named_ids(model: PreTrainedModel) -> dict[int, str]:
     """The ids that the model's configs name, each with the first key that does."""
     generation = getattr(model, "generation_config", None)
     named: dict[int, str] = {}
@@ -128,7 +148,7 @@ def _named_ids(model: Any) -> dict[int, str]:
     return named
 
 
-def _is_meant_as(token: str, token_id: int, key: str, tokenizer: Any) -> bool:
+def _is_meant_as(token: str, token_id: int, key: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether the token has the role that `key` names, or is spelt like it, as `<image>` is like `image_token_id`."""
     words = set(key.split("_")) - _GENERIC_WORDS
     return getattr(tokenizer, key, None) == token_id or any(word in token.lower() for word in words if word)
