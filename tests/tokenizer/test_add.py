@@ -180,11 +180,16 @@ def test_an_encoder_decoder_keeps_its_logits_and_reloads(family, tied, tmp_path)
     sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     model = build("AutoModelForSeq2SeqLM", family, vocab_size=ROWS, tie_word_embeddings=tied, **sizes)
     before, tied_before = logits(model), ties(model)
+    model.save_pretrained(tmp_path)
+    # transformers 4 cannot reload some untied models, with or without new tokens.
+    can_reload = torch.allclose(logits(type(model).from_pretrained(tmp_path)), before, atol=1e-5)
+    assert can_reload or (transformers.__version__ < "5" and not tied)
     add_tokens("<a>", word_tokenizer(), model)
     assert ties(model) == tied_before
     torch.testing.assert_close(logits(model)[..., :ROWS], before)
-    model.save_pretrained(tmp_path)
-    torch.testing.assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model))
+    if can_reload:
+        model.save_pretrained(tmp_path)
+        torch.testing.assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model))
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])

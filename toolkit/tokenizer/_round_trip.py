@@ -88,12 +88,13 @@ def _faults(
 ) -> dict[str, tuple[str, str]]:
     """For each token that breaks a sentence, the sentence and what it decodes as."""
     faults: dict[str, tuple[str, str]] = {}
+    knows_english = "today" in _round_trip(before, "we met today").lower()  # a vocabulary of proteins does not
     for token, own_sentences in sentences.items():
         for number, sentence in enumerate(own_sentences):
             is_a_known_word = number >= len(_SENTENCES)
             decoded = _round_trip(after, sentence, skip_special_tokens=is_a_known_word)
-            if after.unk_token and after.unk_token in decoded and decoded.count(token) >= sentence.count(token):
-                continue  # the vocabulary lacks the sentence's other words, as one of proteins does
+            if not knows_english and decoded.count(token) >= sentence.count(token):
+                continue
             # A tokenizer may lower the case or move spaces in any text, so its treatment of a plain word is right too.
             as_a_plain_word = _round_trip(before, sentence.replace(token, "x")).replace("x", token)
             accepted = [sentence, _round_trip(before, sentence), as_a_plain_word]
