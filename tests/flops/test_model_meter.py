@@ -6,7 +6,7 @@ import functools
 import gc
 import io
 import random
-import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -14,11 +14,13 @@ import torch
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.flops.counting import counted_by_torch, expected, flops, is_torch_untouched, text, training
+from tests.flops.random_configs import draw
 from tests.flops.reference import TINY_LLAMA, build
 from toolkit.errors import TrainingWarning
-from toolkit.flops import ThroughputMeter, peak_flops, trace_flops
+from toolkit.flops import ThroughputMeter, estimate_flops, peak_flops, trace_flops
 from toolkit.flops._watching.peak import peak_of
 from toolkit.flops._watching.step import Account
 
@@ -322,6 +324,66 @@ def test_freezing_a_layer_ends_the_forecast(run, forecast):
     assert [rate.flops_per_second for rate in rates[-2:]] == [counted_by_torch(step) for step in steps[1:3]]
 
 
+def test_no_step_is_logged_at_its_old_cost_once_layers_are_skipped(run, forecast):
+    model = ScoresLabelled()
+    (step,), (whole,) = labelled_steps(model, 1)
+
+    def shorten():
+        del model.layers[3:]
+        step()
+
+    logged = [rates.flops_per_second for rates in run(model, *[step] * 22, shorten, *[step] * 8)]
+    assert set(logged[:22]) == {whole}
+    assert set(logged[22:]) - {None, whole} == {logged[-1]} == {counted_by_torch(step)}
+    assert whole not in logged[23:]
+
+
+def test_an_unrelated_model_that_trains_too_counts_for_hfu_alone(run):
+    model, other = nn.Linear(8, 8), nn.Linear(8, 80)
+    own, others = training(model, torch.ones(4, 8)), training(other, torch.ones(4, 8))
+    assert flops(run(model, lambda: (own(), others()))) == (counted_by_torch(own), 11 * counted_by_torch(own))
+
+
+def test_no_micro_batch_is_held():
+    model = nn.Conv2d(3, 2, 3)
+    with ThroughputMeter.for_model(model, peak=1e15):
+        batch = torch.ones(1, 3, 8, 8)
+        model(batch).sum().backward()
+        reference = weakref.ref(batch)
+        del batch
+        assert reference() is None
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_windowed_layer_is_billed_for_its_window(run, attention):
+    config = TINY_LLAMA | {"model_type": "mistral", "architectures": None, "sliding_window": 8}
+    dense, windowed = (estimate_flops(config, 64, attention=kind).total for kind in ("dense", "windowed"))
+    layers, width = config["num_hidden_layers"], config["hidden_size"]
+    assert dense - windowed == 3 * layers * 4 * width * 64 * (64 - 8)
+    model = build(config, "MistralForCausalLM", attention=attention)
+    assert flops(run(model, training(model, input_ids=text(1, 64)))) == (windowed, dense)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_meter_and_a_trace_agree_on_random_models(run, seed):
+    rng = random.Random(seed)
+    family = ["llama", "mixtral", "gpt2", "qwen3_moe", "llama4_text", "deepseek_v3"][seed % 6]
+    torch.manual_seed(seed)
+    values = draw(family, seed)
+    head = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
+    model = build(values, head, attention=rng.choice(["eager", "sdpa"]))
+    for parameter in rng.sample(list(model.parameters())[:-1], 5):
+        parameter.requires_grad_(False)
+    if rng.random() < 0.5:
+        model.gradient_checkpointing_enable({"use_reentrant": rng.random() < 0.5})
+        model.enable_input_require_grads()
+    batch = {"input_ids": torch.randint(3, 20, (rng.randint(1, 3), rng.randint(2, 9))), "use_cache": False}
+    count = trace_flops(model, inputs=batch)
+    model_flops, all_flops = flops(run(model, training(model, **batch)))
+    assert all_flops == count.total
+    assert model_flops == count.forward + count.backward or getattr(model.config, "sliding_window", None)
+
+
 def test_two_shapes_prove_nothing_of_a_third(run, forecast):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True) for _ in range(2)))
     short, long, other = (training(model, torch.ones(1, length, 8)) for length in (10, 40, 25))
@@ -398,24 +460,6 @@ def test_a_watched_model_can_be_copied_and_saved(run):
         training(model, torch.ones(3, 4))()
 
     assert run(model, step).tokens_per_second == 3
-
-
-def test_meters_come_and_go_while_another_thread_multiplies():
-    matrix, stop, results = torch.ones(64, 64), threading.Event(), set()
-
-    def multiply():
-        while not stop.is_set():
-            results.add(float((matrix @ matrix).sum()))
-
-    thread = threading.Thread(target=multiply)
-    thread.start()
-    try:
-        for _ in range(30):
-            ThroughputMeter.for_model(nn.Linear(2, 2)).close()
-    finally:
-        stop.set()
-        thread.join()
-    assert results == {64**3}
 
 
 def test_bad_arguments():

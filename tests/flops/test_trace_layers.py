@@ -55,8 +55,10 @@ def test_a_linear_layer_with_its_own_kernel_in_both_passes(shows_forward, trains
         lambda features, matrix: InNumpy.apply(features, matrix, False),
         lambda features, matrix: InNumpy.apply(features, matrix, True),
         lambda features, matrix: (features[:, None] * matrix.half()).sum(-1),
+        lambda features, matrix: (features[:, None] - matrix).square().sum(-1),
+        lambda features, matrix: torch.fft.fft(torch.cat([matrix, matrix]))[:4].real * features,
     ],
-    ids=["hidden", "hidden backward", "written out"],
+    ids=["hidden", "hidden backward", "written out", "distances", "no formula"],
 )
 def test_a_matrix_that_nothing_accounts_for_is_named(multiply, device):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), Undeclared(multiply)) for _ in range(10))).to(device)
@@ -73,11 +75,19 @@ def test_a_matrix_that_nothing_accounts_for_is_named(multiply, device):
         lambda features, table: table[features.long()],
         lambda features, table: torch.cat([table, features]),
         lambda features, table: nn.functional.layer_norm(features.repeat(3, 1).view(2, 6, 6), (6, 6), table),
+        lambda features, table: ((features[:, None] * table).exp() * features[:, None]).sum(-1),
     ],
-    ids=["added", "scale", "lookup", "prefix", "norm"],
+    ids=["added", "scale", "lookup", "prefix", "norm", "decay of a state space model"],
 )
 def test_tables_are_no_fault(use):
     assert trace_flops(Undeclared(use), inputs=torch.ones(4, 6)).uncounted == ()
+
+
+@pytest.mark.parametrize("name", ["RotaryAttention", "PlainAttention"])
+def test_a_name_does_not_decide_what_counts(name):
+    mixing = type(name, (nn.Module,), {"forward": lambda _, x: (x @ x.T) @ x})
+    count = trace_flops(nn.Sequential(nn.Linear(4, 4), mixing()), inputs=torch.ones(10, 4))
+    assert count.forward == 2 * 10 * 4 * 4 + 2 * (2 * 10 * 10 * 4)
 
 
 def test_a_deformable_convolution():

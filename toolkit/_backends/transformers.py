@@ -63,7 +63,7 @@ def single_process_replacements() -> list[tuple[object, str, Callable[..., objec
 
 def configs_in(model: Module) -> list[PretrainedConfig]:
     """The configs that a model's modules hold, each once."""
-    configs = [vars(module).get("config") for module in model.modules()]
+    configs: list[Any] = [vars(module).get("config") for module in model.modules()]
     return list({id(config): config for config in configs if is_config(config)}.values())
 
 

@@ -137,6 +137,7 @@ class MatmulCounter:
         self._moe_of_expert: dict[Module, MoE] = {}
         self._moes_of_block: dict[Module, list[MoE]] = defaultdict(list)
         self._has_other_models = False
+        self._threads: dict[int, _Thread]
         self.reset()
 
     def add_moe(self, moe: MoE) -> None:
@@ -182,7 +183,7 @@ class MatmulCounter:
         # Autocast may not have cast the operands yet.
         output = result[0] if isinstance(result, tuple) else result
         is_cast = left.dtype is torch.float32 and isinstance(output, Tensor) and output.itemsize == 2
-        dtype = output.dtype if is_cast else left.dtype  # type: ignore[attr-defined]
+        dtype = output.dtype if is_cast else left.dtype  # type: ignore[union-attr]
         matmul = Matmul(operator, flops, phase, False, left.device, dtype, _attended_length(operator, operands))
         return self._add(matmul, node, operands, function)
 
@@ -198,7 +199,7 @@ class MatmulCounter:
         """Begin a new step."""
         self.stack.clear()
         self.is_compiled_training = None
-        self._threads: dict[int, _Thread] = defaultdict(_Thread)
+        self._threads = defaultdict(_Thread)
         self._functions: dict[int, _CustomFunction] = defaultdict(_CustomFunction)  # by the number of their node
         self._training_calls: list[range] = []  # the numbers of the nodes that each made
         self._parameter_ids: set[int] = set()

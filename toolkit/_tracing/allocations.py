@@ -51,7 +51,7 @@ class Change(NamedTuple):
 
 
 Event = Change | TensorSpec
-"""A spec says that a parameter's gradient is complete. The sandbox frees it; what a real run does depends on sharding."""
+"""A spec says that a parameter's gradient is complete. What becomes of it then depends on the sharding."""
 
 
 class Allocations:

@@ -70,7 +70,7 @@ def share_identical_layers(model: Module) -> set[Module]:
     shared: set[Module] = set()
     for stack in list(stacks_in(model)):
         first_trained = next((layer for layer in stack if any(p.requires_grad for p in layer.parameters())), None)
-        by_structure = defaultdict(dict[str, Module])
+        by_structure: dict[Hashable, dict[str, Module]] = defaultdict(dict)
         for name, layer in list(zip(own_children(stack), stack, strict=True))[1:]:
             is_tied = any(uses[id(tensor)] > 1 for tensor in (*layer.parameters(), *layer.buffers()))
             if layer is not first_trained and not is_tied and not _count_inner_hooks(layer):
@@ -154,7 +154,7 @@ def layer_names(model: Module) -> dict[Module, list[str]]:
     names = defaultdict(list)
     for prefix, stack in modules_by_prefix(model, stop_at=stacks):
         if stack in stacks:
-            for key, layer in zip(own_children(stack), stack, strict=True):  # type: ignore[call-overload]
+            for key, layer in zip(own_children(stack), stack, strict=True):
                 names[layer].append(prefix + key)
     return names
 
@@ -188,7 +188,7 @@ class _Example(NamedTuple):
 
 
 class LayerSkipper:
-    """Takes over the calls of the layers of a model's copy. `announce` is told as each pass of a layer begins or ends."""
+    """Takes over the layers' calls in a model's copy. `announce` is told as each pass of a layer begins or ends."""
 
     def __init__(self, model: Module, shared: Collection[Module], announce: Callable[[LayerPass | None], None]) -> None:
         self.calls: list[LayerCall] = []

@@ -133,7 +133,7 @@ def _over(parameters: list[Parameter], optimizer: Optimizer, run: RunSpec) -> Op
     if not isinstance(optimizer, Optimizer):
         raise UnsupportedModelError(f"the optimizer function returned a {type(optimizer).__name__}. {_ADVICE}")
     held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    if all(isinstance(tensor, FakeTensor) for tensor in held):
+    if not set(parameters).isdisjoint(held):
         return optimizer
     unmatched = defaultdict(list)
     for parameter in parameters:

@@ -3,7 +3,8 @@
 Each matrix is followed through the views and casts that are made of it, whichever module uses it. Its work is known
 once it reaches an operator that has a formula, a lookup, or one that only adds it to the activations or scales them,
 as with a table of positions. It is missing if it meets the activations in any other operator; or if it reaches none,
-although it gets a gradient or its module runs. Then a kernel from outside torch has used it.
+although it gets a gradient or its module runs. Then a kernel from outside torch has used it. It is missing too if it is
+broadcast against the activations and the result is summed, which is a matmul written out by hand.
 """
 
 import re
@@ -19,6 +20,7 @@ _WITHOUT_MATMULS = re.compile(
     r"embedding|index|gather|take|upsample|grid_sampler|scatter|norm|\.(add|cat|stack|copy)_?$"
 )
 _WITH_MATMULS = re.compile(r"linalg_(?!vector_norm)|fft")
+_REDUCTIONS = re.compile(r"\.(sum|nansum|mean|linalg_vector_norm|logsumexp)$")
 _CONTAINERS = ParameterList | ParameterDict  # are never called: their tensors are their parent's
 
 
@@ -33,6 +35,7 @@ class Uncounted:
                 if sum(size > 1 for size in weight.shape) > 1:
                     self._owners.setdefault(id(weight), module)
         self._origins = {key: {key} for key in self._owners}  # for each tensor that is made of matrices alone
+        self._broadcasts: dict[int, set[int]] = {}  # for each tensor in which matrices met larger activations
         self._packed = set(packed)
         self._used: set[int] = set()
         self._trained: set[int] = set()
@@ -65,25 +68,27 @@ class Uncounted:
         if has_flops:
             self._counted.add(module)
         origins = [self._origins[id(tensor)] for tensor in inputs if id(tensor) in self._origins]
-        for output in outputs:
-            if id(output) not in self._owners:
-                self._origins.pop(id(output), None)  # the id of a tensor that has died
+        operands = [tensor for tensor in inputs if tensor.ndim]
+        broadcast = self._broadcasts.get(id(operands[0])) if len(operands) == 1 else None
+        for key in map(id, outputs):  # these may be the ids of tensors that have died
+            self._broadcasts.pop(key, None)
+            if key not in self._owners:
+                self._origins.pop(key, None)
+        if broadcast and _REDUCTIONS.search(schema.name):
+            self._without_formula.update(self._owners[key] for key in broadcast)
+        elif broadcast:
+            self._broadcasts |= dict.fromkeys(map(id, outputs), broadcast)
         if not origins:
             return
         matrices = set().union(*origins)
-        operands = [tensor for tensor in inputs if tensor.ndim]
         is_of_weights_alone = len(origins) >= len(operands) and not has_flops and not _WITH_MATMULS.search(schema.name)
         if is_of_weights_alone and any(output.ndim for output in outputs):
             self._origins |= dict.fromkeys(map(id, outputs), matrices)
             return
         self._used |= matrices
-        if not (has_flops or is_of_weights_alone or _multiplies_no_matrices(schema, operands, outputs)):
+        if has_flops or is_of_weights_alone:
+            return
+        if not schema.name.startswith("aten.") or not (schema.is_pointwise or _WITHOUT_MATMULS.search(schema.name)):
             self._without_formula.update(self._owners[key] for key in matrices)
-
-
-def _multiplies_no_matrices(schema: Schema, operands: list[Tensor], outputs: list[Tensor]) -> bool:
-    if not schema.name.startswith("aten."):
-        return False
-    # A product that broadcasts to more elements than any of its operands has is a matmul written out by hand.
-    is_small = all(output.numel() <= max(map(Tensor.numel, operands)) for output in outputs)
-    return bool(_WITHOUT_MATMULS.search(schema.name)) or (schema.is_pointwise and is_small)
+        elif schema.is_pointwise and outputs and outputs[0].numel() > max(map(Tensor.numel, operands)):
+            self._broadcasts[id(outputs[0])] = matrices

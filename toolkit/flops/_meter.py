@@ -62,7 +62,7 @@ class ThroughputMeter:
         self._is_warm = False
         self._warned: set[str] = set()
         self._watcher: Watcher | None = None
-        self._stop_watching: weakref.finalize[[], Self] | None = None
+        self._stop_watching: weakref.finalize[[], ThroughputMeter] | None = None
         self._seeks_peak = False
 
     @classmethod

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+from torch import Tensor
 from torch.nn import Module
 
 from toolkit._backends.deepspeed import Zero2Shard
@@ -51,7 +52,7 @@ class FlopTracer:
 
 
 def _has_all_weights(model: Module, inventory: Inventory) -> bool:
-    tensors = [*model.parameters()] or [*model.buffers()]
+    tensors: list[Tensor] = [*model.parameters()] or [*model.buffers()]
     is_on_meta = bool(tensors) and all(tensor.is_meta for tensor in tensors)
     # ZeRO-1 and ZeRO-2 shard only gradients and optimizer state.
     return not is_on_meta and all(

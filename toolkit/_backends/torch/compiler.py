@@ -1,4 +1,4 @@
-"""What `torch.compile` has done in this process, and how to keep it away. This file imports torch, but not the compiler.
+"""What `torch.compile` has done in this process, and how to keep it away. This file imports torch, not the compiler.
 
 Run on torch 2.6 and 2.14.
 """

@@ -63,7 +63,7 @@ def schema_of(operator: Operator) -> Schema:
     names = tuple(argument.name for argument in schema.arguments)
     reshapes = torch.Tag.inplace_view in operator.tags
     # Batch norm's running statistics and the output of a collective are written to, though no schema says so.
-    declared = torch._C._SchemaInfo(schema)  # type: ignore[attr-defined]
+    declared = torch._C._SchemaInfo(schema)
     written = [i for i, key in enumerate(names) if declared.is_mutable(key) or (operator.namespace, i) == ("c10d", 0)]
     return Schema(
         name=name,

@@ -13,14 +13,14 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.nn import Module
 
 from toolkit._backends.torch.dispatch import Args, Kwargs
 
-Hooks = OrderedDict[int, object]
+Hooks = dict[int, Any]
 _State = TypeVar("_State")
 
 _HIDDEN = "hidden_ids"

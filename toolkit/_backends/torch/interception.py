@@ -34,7 +34,7 @@ Listener = Callable[[str, Args, object], None]
 """Is given an operator's name, such as "aten.mm", its arguments and its result. It must not raise."""
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[attr-defined]
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEY_SET = torch._C.DispatchKeySet(_KEY)
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 _PYTHON = torch._C.DispatchKeySet(torch._C.DispatchKey.Python)

@@ -2,7 +2,7 @@
 
 The meta device alone is not enough to run a step: autocast ignores it, and attention on it falls back to the kernel
 that keeps the whole score matrix. torch's own fake tensors would do, but transformers recognises them, and then builds
-masks that a real run does without. A `FakeTensor` here says that it is on the CPU, and computes on a meta tensor inside.
+masks that a real run does without. Our `FakeTensor` says that it is on the CPU, and computes on a meta tensor inside.
 
 Code may keep a tensor for longer than the step, in a `functools.cache` or on a class, and hand it to a real model
 later. So when a sandbox ends, each tensor that is still alive becomes the real one if constants alone made it. Any
@@ -59,9 +59,9 @@ class FakeTensor(WrapperTensor):
         return fake
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> NoReturn:  # type: ignore[override]
+    ) -> NoReturn:
         fake = next(tensor for tensor in tensors_in((*args, *(kwargs or {}).values())) if isinstance(tensor, cls))
         raise FakeTensorError(
             f"{func} was given {fake!r}, which has no values. toolkit made it while it traced a model without memory, "

@@ -88,7 +88,7 @@ def warnings_off() -> Iterator[None]:
     finally:
         for current in (filters, warnings.filters):  # another thread may have put a copy of the list in its place
             with contextlib.suppress(ValueError):
-                current.remove(entry)  # type: ignore[attr-defined]
+                current.remove(entry)  # type: ignore[union-attr]
 
 
 def _on_this_thread() -> Callable[[], bool]:

@@ -274,8 +274,7 @@ def _value_of(tensor: Tensor, is_constant: bool = False) -> _Value | None:
         layout = _Layout.of(real)
         return _Value(_Contents(_Recipe(real.cpu, is_constant=is_constant), 0, layout), layout)
     contents = vars(tensor.untyped_storage()).get(_CONTENTS)
-    is_known = contents is not None and contents.layout.dtype == tensor.dtype
-    return _Value(contents, _Layout.of(tensor)) if is_known else None
+    return _Value(contents, _Layout.of(tensor)) if contents and contents.layout.dtype == tensor.dtype else None
 
 
 def _assumed(operator: Operator, args: Args, unknown: Tensor) -> _Value | None:

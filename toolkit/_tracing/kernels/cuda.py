@@ -150,8 +150,8 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        return _by_input(ctx, _attention_backward_kernel(gradient, *saved[:3], _trained(ctx, saved)))
+        query, key, value, *_ = saved = ctx.saved_tensors
+        return _by_input(ctx, _attention_backward_kernel(gradient, query, key, value, _trained(ctx, saved)))
 
 
 def _attention(

@@ -69,7 +69,7 @@ def _labels(model: PreTrainedModel, length: int, batch_size: int) -> dict[str, T
         return {}
     if (transformers_class(model) or type(model)).__name__.endswith("ForSequenceClassification"):
         if model.config.problem_type == "multi_label_classification":
-            return {"labels": _repeated(0.0, batch_size, model.config.num_labels)}
+            return {"labels": _repeated(0.0, batch_size, model.config.num_labels or 1)}
         return {"labels": _repeated(0.0, batch_size) if model.config.num_labels == 1 else one_each}
     labels = {"labels": _repeated(0, batch_size, length)}
     if "next_sentence_label" in names:

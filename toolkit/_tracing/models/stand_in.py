@@ -133,7 +133,7 @@ def _from_live_model(model: Module) -> StandIn:
     modules = dict(modules_by_prefix(stand_in.model))
     for entry in found.parameters:
         if entry.packed and is_bitsandbytes(entry.tensor):
-            layer = modules[entry.name.removesuffix("weight")]
+            layer: Any = modules[entry.name.removesuffix("weight")]
             stand_in.packed[layer] = entry.bytes
             run_as_quantised(layer, "int8" if entry.dtype == "int8" else "nf4")
         elif entry.packed or entry.unknown:

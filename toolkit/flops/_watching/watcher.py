@@ -67,6 +67,7 @@ class Watcher:
         self._has_hidden_device = any(parameter.device.type in ("mps", "xla") for parameter in self._parameters[:1])
         self._keeps_calls = self._has_hidden_device
         self._undo = contextlib.ExitStack()
+        self._step_began, self._first_node = 0.0, 0
         self.discard()
         try:
             self._install()
