@@ -11,7 +11,7 @@ release = toolkit.__version__
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "docs/*.rst", "docs/reference/*.rst"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.rst", "docs/reference/*.rst"]
 templates_path = [str(Path(__file__).with_name("_templates"))]  # autosummary takes a relative path from the root
 myst_heading_anchors = 4
 
@@ -37,7 +37,7 @@ def add_contents(app, page, text):
         return
     table_rows = [line for line in text[0].splitlines() if line.startswith("|")]
     listed = dict.fromkeys(re.findall(r"\]\((docs/[\w-]+)\.md", "".join(table_rows)))
-    text[0] += "\n".join(["", "```{toctree}", ":hidden:", ":glob:", *listed, "docs/*", "```"])
+    text[0] += "\n".join(["", "```{toctree}", ":hidden:", ":glob:", *listed, "docs/*", "CHANGELOG", "```"])
 
 
 def skip_hooks(app, kind, name, member, skip, options):

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--attention",
         choices=["dense", "windowed", "causal"],
         default="dense",
-        help="count every query-key pair (the default), a whole window for each query, or only the pairs that the mask allows",
+        help="count every query-key pair (the default), a whole window for each query, or what the mask allows",
     )
 
 

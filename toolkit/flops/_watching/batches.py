@@ -57,7 +57,8 @@ class Batches(Sums):
 
     "tokens" are all positions, "real" those that are no padding and "trained" those with a label. ("rows", n) is the
     number of rows of length n, and ("pairs", n, window) that of the query-key pairs in them which a layer with
-    that window needs: for each position, the keys of its own document, or a window of those. The other totals describe shapes, and serve only to forecast what a step costs.
+    that window needs: for each position, the keys of its own document, or a window of those. The other totals
+    describe shapes, and serve only to forecast what a step costs.
     """
 
     def __init__(self, windows: Collection[int | None]) -> None:
