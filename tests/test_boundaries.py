@@ -48,11 +48,12 @@ def names_given_as_text(node):
 def foreign_private_names(code):
     tree = ast.parse(code)
     found = [name for name in imports_of(tree) if not name.startswith(("toolkit.", "__future__."))]
+    own_methods = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
             found.append(node.attr)
         found += [text.value for text in names_given_as_text(node) if isinstance(getattr(text, "value", None), str)]
-    return [name for name in found if any(map(is_private, name.split(".")))]
+    return [name for name in found if any(map(is_private, name.split("."))) and name not in own_methods]
 
 
 def private_imports_from_features(code, home):

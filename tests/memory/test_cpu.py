@@ -212,7 +212,7 @@ def test_a_mask_of_floats_that_is_written_to_is_not_taken_for_ones():
     class Model(torch.nn.Linear):
         def forward(self, states):
             mask = torch.ones(2, 2)
-            mask[:, 1:].mul_(states[:2, :1])
+            mask[:, 1:].mul_(super().forward(states)[:2, :1])
             return super().forward(states) if mask.bool().all() else states
 
     with pytest.raises(UnsupportedModelError, match="reads the values"):

@@ -101,7 +101,7 @@ class Interception:
                     result = run(keys & _BELOW, *args, **kwargs)
                     self.report(name, args, result)
                     return result
-                if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # the compiler is tracing
+                if _is_only_inferring_shapes():
                     return run(keys & _BELOW, *args, **kwargs)
                 with _PlainOperators(self).innermost():
                     return run(keys & _BELOW, *args, **kwargs)
@@ -117,6 +117,8 @@ class _PlainOperators(DispatchMode):
         self._interception = interception
 
     def dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        if _is_only_inferring_shapes():
+            return operator(*args, **kwargs)
         if any(map(is_wrapper_subclass, tensors_in((*args, *kwargs.values())))):
             return NotImplemented  # the subclass goes first
         result = operator(*args, **kwargs)
@@ -124,6 +126,6 @@ class _PlainOperators(DispatchMode):
         return result
 
 
-def is_intercepting() -> bool:
-    """Whether this thread's operators go through the kernels here."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(_KEY)
+def _is_only_inferring_shapes() -> bool:
+    """The compiler and DTensor run operators on torch's fake tensors before they run them for real."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

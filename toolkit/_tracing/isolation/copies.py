@@ -121,7 +121,7 @@ class Copier:
         if isinstance(value, tuple):
             items = [self._copy(item, depth) for item in value]
             is_unchanged = all(new is old for new, old in zip(items, value, strict=True))
-            return value if is_unchanged else getattr(value, "_make", type(value))(items)
+            return value if is_unchanged else _tuple_like(value, items)
         base: Any = next(base for base in (OrderedDict, defaultdict, dict, list, set, deque) if isinstance(value, base))
         copied = self._remember(value, base.__new__(type(value)))
         if issubclass(base, dict):
@@ -180,6 +180,12 @@ class Copier:
     def _note_file(self, definition: type | FunctionType) -> None:
         if definition.__module__ in sys.modules:
             self.files.add(sys.modules[definition.__module__])
+
+
+def _tuple_like(original: tuple[object, ...], items: list[object]) -> object:
+    """A named tuple's constructor takes its fields one by one. torch's own, such as that of `topk`, take a list."""
+    kind = type(original)
+    return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
 
 
 def _is_plain_object(value: object) -> bool:

@@ -217,13 +217,13 @@ class MetaSandbox(_WithoutMemory):
 
     def __init__(self) -> None:
         super().__init__()
-        self._default_dtype = torch.float32
+        self.default_dtype = torch.float32
 
     def _replacements(self) -> list[Replacement]:
         # transformers builds in another dtype by setting torch's default, which all threads share.
         default_dtype: list[Replacement] = [
-            (torch, "get_default_dtype", lambda: self._default_dtype),
-            (torch, "set_default_dtype", lambda dtype: setattr(self, "_default_dtype", dtype)),
+            (torch, "get_default_dtype", lambda: self.default_dtype),
+            (torch, "set_default_dtype", lambda dtype: setattr(self, "default_dtype", dtype)),
         ]
         return super()._replacements() + single_process_replacements() + default_dtype
 
@@ -240,7 +240,7 @@ class MetaSandbox(_WithoutMemory):
             real = function(*args, **kwargs, device="cpu")
             is_default = real.dtype is torch.float32 and "dtype" not in kwargs and not isinstance(args[0], np.ndarray)
             return (
-                real.detach().to(_META, self._default_dtype if is_default else None).requires_grad_(real.requires_grad)
+                real.detach().to(_META, self.default_dtype if is_default else None).requires_grad_(real.requires_grad)
             )
         return function(*args, **kwargs)
 
@@ -256,8 +256,8 @@ class MetaSandbox(_WithoutMemory):
             )
         result = self._run_on_meta(operator, args, kwargs)
         has_default_dtype = not inputs and kwargs.get("dtype") is None and isinstance(result, Tensor)
-        if has_default_dtype and result.is_floating_point() and result.dtype is not self._default_dtype:  # type: ignore[attr-defined]
-            result = self._run_on_meta(operator, args, kwargs | {"dtype": self._default_dtype})
+        if has_default_dtype and result.is_floating_point() and result.dtype is not self.default_dtype:  # type: ignore[attr-defined]
+            result = self._run_on_meta(operator, args, kwargs | {"dtype": self.default_dtype})
         self._made += map(weakref.ref, tensors_in([result]))
         return result
 

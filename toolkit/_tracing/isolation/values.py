@@ -71,25 +71,25 @@ class _Layout(NamedTuple):
 class _Recipe:
     """A computation on the CPU, which runs at most once. `is_constant` says that no input or assumption went in."""
 
-    __slots__ = ("_compute", "_inputs", "_results", "is_constant")
+    __slots__ = ("compute", "inputs", "is_constant", "outputs")
 
     def __init__(self, compute: Callable[[], object], inputs: Sequence[_Value] = (), *, is_constant: bool) -> None:
-        self._compute: Callable[[], object] | None = compute
-        self._inputs = [value.contents.recipe for value in inputs]
-        self._results: list[Tensor] = []
-        self.is_constant: bool = is_constant and all(recipe.is_constant for recipe in self._inputs)
+        self.compute: Callable[[], object] | None = compute
+        self.inputs = [value.contents.recipe for value in inputs]
+        self.outputs: list[Tensor] = []
+        self.is_constant: bool = is_constant and all(recipe.is_constant for recipe in self.inputs)
 
     def results(self) -> list[Tensor]:
         waiting = [self]  # no recursion: a loop in the model can make a long chain
         while waiting:
             recipe = waiting[-1]
-            unfinished = [earlier for earlier in recipe._inputs if earlier._compute is not None]
+            unfinished = [earlier for earlier in recipe.inputs if earlier.compute is not None]
             if unfinished:
                 waiting += unfinished
-            elif waiting.pop()._compute is not None:
-                recipe._results = tree_leaves(recipe._compute())  # type: ignore[misc]
-                recipe._compute, recipe._inputs = None, []
-        return self._results
+            elif waiting.pop().compute is not None:
+                recipe.outputs = tree_leaves(recipe.compute())  # type: ignore[misc]
+                recipe.compute, recipe.inputs = None, []
+        return self.outputs
 
 
 class _Contents(NamedTuple):
