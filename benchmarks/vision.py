@@ -138,7 +138,7 @@ def race_poses(count: int) -> None:
 
 def heatmap_of(count: int) -> Callable[[], object]:
     values = np.random.default_rng(3).random((round(count**0.5),) * 2)
-    return lambda: draw_heatmap(FRAME, values)
+    return lambda: draw_heatmap(FRAME, values, fit="stretch")
 
 
 def usual_heatmap(values: np.ndarray) -> np.ndarray:
@@ -151,7 +151,7 @@ def usual_heatmap(values: np.ndarray) -> np.ndarray:
 def race_heatmaps() -> None:
     values = np.random.default_rng(3).random((14, 14), np.float32)
     contenders = {
-        "draw_heatmap": lambda: draw_heatmap(FRAME, values),
+        "draw_heatmap": lambda: draw_heatmap(FRAME, values, fit="stretch"),
         "resize, colormap, blend": lambda: usual_heatmap(values),
     }
     race("A 14×14 heat map on a 1080p array", contenders, repeat=9)

@@ -7,7 +7,8 @@ from PIL import Image, ImageCms
 
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import draw_boxes
-from toolkit.vision._writing.labels import _tether
+from toolkit.vision._paint import lines
+from toolkit.vision._writing.labels import _leader_line
 
 BOXES = [[10, 30, 60, 80], [100, 30, 180, 90]]
 RESULT = {"boxes": torch.tensor(BOXES), "labels": torch.tensor([1, 0]), "scores": torch.tensor([0.9, 0.25])}
@@ -65,7 +66,7 @@ def test_many_reversed_boxes_warn():
 
 def test_a_label_adrift_in_its_box_is_tied_to_the_nearest_side():
     canvas = blank()
-    _tether(canvas, (80, 30, 120, 44), (10, 10, 190, 90), RED, 1)
+    lines(canvas, [_leader_line((80, 30, 120, 44), (10, 10, 190, 90))], [RED], 1)
     assert extent(where(canvas, RED)) == (100, 10, 100, 30)
 
 
@@ -85,3 +86,34 @@ def test_a_label_adrift_in_its_box_is_tied_to_the_nearest_side():
 def test_bad_arguments(kwargs, error, message):
     with pytest.raises(error, match=message):
         draw_boxes(**{"image": blank(), "boxes": RESULT} | kwargs)
+
+
+def test_the_classes_of_detrs_targets_are_labels():
+    drawn = draw_boxes(blank(), {"boxes": BOXES, "class_labels": torch.tensor([1, 0])}, names=["dog", "cat"])
+    assert np.array_equal(drawn, draw_boxes(blank(), BOXES, [1, 0], names=["dog", "cat"]))
+
+
+@pytest.mark.parametrize("angles", ["degrees-ccw", "degrees-cw", "radians-ccw", "radians-cw"])
+@pytest.mark.parametrize("degrees", [3.5, 30, -100, 200])
+@pytest.mark.parametrize("frame", [(200, 100), (300, 300)])
+def test_angles_turn_a_box_as_pillow_turns_a_picture(angles, degrees, frame):
+    x, y = frame[0] // 2, frame[1] // 2
+    picture = Image.new("L", frame)
+    picture.paste(255, (x - 40, y - 15, x + 40, y + 15))
+    expected = np.asarray(picture.rotate(degrees).resize((200, 100))) > 127
+    angle = (np.radians(degrees) if "radians" in angles else degrees) * (1 if "ccw" in angles else -1)
+    drawn = draw_boxes(blank(), [x, y, 80, 30, angle], format="cxcywhr", angles=angles, scale=frame, fill=True, width=1)
+    assert extent(changed(drawn)) == pytest.approx(extent(expected), abs=3)
+    assert changed(drawn)[expected].mean() > 0.97
+
+
+@pytest.mark.parametrize(("format", "angles"), [("cxcywhr", None), ("xywhr", None), ("xywhr", "radians-cw")])
+def test_boxes_that_may_be_ultralytics_warn(format, angles):
+    with pytest.warns(UserWarning, match="format='cxcywhr' and angles='radians-cw'"):
+        draw_boxes(blank(), [100, 50, 80, 20, 1.2], format=format, angles=angles)
+
+
+@pytest.mark.parametrize(("format", "message"), [("cxcywhr", "radians-ccw, radians-cw"), ("xyxy", "have no angle")])
+def test_bad_angles(format, message):
+    with pytest.raises(ValueError, match=message):
+        draw_boxes(blank(), [], format=format, angles="radians")

@@ -1,4 +1,5 @@
 import json
+import types
 
 import numpy as np
 import pytest
@@ -103,6 +104,35 @@ def test_another_dialects_text_is_never_passed_over(dialect):
         ("florence-2", "</s><s>car" + "<loc_1>" * 8 + "wheel" + "<loc_1>" * 4 + "</s>", ["car", "car", "wheel"]),
         ("shikra", "Found them. A cat [0.1,0.3,0.2,0.4; 0.1,0.3,0.2,0.4], dog[0.5,0.5]", ["A cat", "A cat", "dog"]),
         ("molmo", '<points x1="1" y1=" 2.5" x2="3" y2="4" alt="red cars">these</points>', ["red cars"] * 2),
+        ("internvl", "goat[[1, 2, 3, 4], [1, 2, 3, 4]]\nfence[[1, 2, 3, 4]]", ["goat", "goat", "fence"]),
+        ("internvl", "Find <ref>goat</ref>,<ref>barn</ref> here.\nAssistant: goat[[1, 2, 3, 4]]", ["goat"]),
+        ("internvl", "Find <ref>goat</ref>,<ref>barn</ref> here.\nAssistant: [[1, 2, 3, 4]]", [None]),
+        ("internvl", "1. **goat**: [[1, 2, 3, 4]]\n2. red barn <box>[[1, 2, 3, 4]]</box>", ["goat", "red barn"]),
+        ("internvl", "I see no <ref>barn</ref>. The goat is at [[1, 2, 3, 4]]", [None]),
+        (
+            "qwen3-vl",
+            '[{"bbox_2d": [1,2,3,4], "text_content": "EXIT"}, {"name": "a", "point_2d": [1,2]}]',
+            ["EXIT", "a"],
+        ),
+        ("qwen3-vl", '{"name": "Bob", "bbox_2d": [1,2,3,4], "Label": "man"}', ["man"]),
+        (
+            "qwen3-vl",
+            '{"parts": [{"bbox_2d": [1,2,3,4]}, {"bbox_2d": [1,2,3,4], "label": "b"}], "label": "a"}',
+            ["a", "b"],
+        ),
+        ("qwen3-vl", '{"bbox_2d": [1,2,3,4], "bbox_2d": [1,2,3,4], "label": "dog"}', [None, "dog"]),
+        ("qwen3-vl", '{"bbox_2d": [[1,2,3,4], ["1","2","3","4"]], "labels": ["a", "b"]}', ["a", "b"]),
+        ("qwen3-vl", """{"label": "12" pizza", "bbox_2d": [1,2,3,4]}""", ['12" pizza']),
+        (
+            "qwen3-vl",
+            "{'label': 'men's hat', 'bbox_2d': [1,2,3,4]}, {bbox_2d: [1,2,3,4], label: a}",
+            ["men's hat", "a"],
+        ),
+        (
+            "florence-2",
+            "Total: 1,2,3,4! Ok<loc_1><loc_1><loc_9><loc_1><loc_9><loc_5><loc_1><loc_5>",
+            ["Total: 1,2,3,4! Ok"],
+        ),
     ],
 )
 def test_loose_writing(dialect, text, labels):
@@ -129,6 +159,13 @@ def test_loose_writing(dialect, text, labels):
         ("shikra", "[0.1,0.0,0.2,0.1]", "padding"),
         ("paligemma", "<loc0001>" * 5 + " cat", "malformed"),
         ("kosmos-2", "<patch_index_0001><patch_index_1024>", "outside 0 to 1023"),
+        ("gemini", '[{"box_2d": [10, 8, 83"3, 469], "label": "dog"}]', "4 numbers"),
+        ("qwen3-vl", '[{"bbox_2d": [1"0, 8, 83"3, 469], "label": "dog"}]', "4 numbers"),
+        ("qwen3-vl", "It is at (300, 120).", "not in this dialect"),
+        ("florence-2", "".join(f"<loc_{n}>" for n in (5, 1, 9, 3, 9, 7, 5, 9, 1, 7, 1, 3)), "polygon"),
+        ("molmo", '<tracks coords="0.0 1 250 400;0.5 1 260 410">cup</tracks>', "video frames"),
+        ("molmo", '<points coords="1 1 250 400 2 700">cup</points>', "malformed"),
+        ("molmo", '<points coords="1 1 250 40', "cut off"),
         ("molmo", '<point x="1" alt="cat">cat</point>', "malformed"),
     ],
 )
@@ -174,3 +211,52 @@ def test_kosmos_agrees_with_its_processor():
 def test_what_cannot_be_written(kwargs, message):
     with pytest.raises(ValueError, match=message):
         format_boxes(**{"boxes": [CAT], "labels": ["cat"], "dialect": "paligemma", "size": SIZE} | kwargs)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "label"),
+    [
+        ("qwen2.5-vl", '```xml\n<points x1="252" y1="126" alt="kettle">kettle</points>\n```', "kettle"),
+        ("qwen2-vl", "click(start_box='<|box_start|>(250,250)<|box_end|>')", None),
+        ("qwen2-vl", "click(start_box='(250,250)')", None),
+        ("molmo", '<points coords="1 1 250 250">cups</points>', "cups"),
+    ],
+)
+def test_other_ways_to_write_a_point(dialect, text, label):
+    found = parse(text, dialect)
+    assert (found.points, found.point_labels, found.problems) == ([[500, 250]], [label], [])
+
+
+def test_a_label_under_an_unknown_key_is_a_problem():
+    found = parse('[{"bbox_2d": [1, 2, 3, 4], "animal": "cat"}]', "qwen3-vl")
+    assert found.labels == [None]
+    assert "'animal'" in found.problems[0]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("quote", "\"'")
+def test_a_stray_quote_never_changes_a_shape_or_swaps_a_label(dialect, quote):
+    text = write([CAT, [310, 110, 1510, 910], [1210, 210, 1810, 810]], ["cat", "dog", "dog"], dialect)
+    whole = parse(text, dialect)
+    truth = dict(zip(map(tuple, whole.boxes + whole.points), ["cat", "dog", "dog"], strict=True))
+    for index in range(len(text) + 1):
+        for damaged in (text[:index] + quote + text[index:], text[:index] + text[index:].replace(quote, "", 1)):
+            found = parse(damaged, dialect)
+            shapes = dict(zip(map(tuple, found.boxes + found.points), found.labels + found.point_labels, strict=True))
+            assert shapes.keys() <= truth.keys(), damaged
+            assert len(shapes) == 3 or found.problems, damaged
+            assert all(label == truth[shape] for shape, label in shapes.items() if label in ("cat", "dog")), damaged
+
+
+def test_florences_ocr_regions_agree_with_its_processor():
+    florence = pytest.importorskip("transformers.models.florence2.processing_florence2")
+    processor = florence.Florence2PostProcessor({}, types.SimpleNamespace(all_special_tokens=[]))
+    rng, text = np.random.default_rng(0), ""
+    for label in ["EXIT", "Total: 5", ".5 kg", "Hello! World", "1. Tea"] * 20:
+        corners = np.array([0, 1, 1 + 0.3j, 0.3j]) * rng.uniform(30, 250) * np.exp(1j * rng.uniform(0, 7)) + 500 + 500j
+        text += label + "".join(f"<loc_{corner.real:.0f}><loc_{corner.imag:.0f}>" for corner in corners)
+    regions = processor.parse_ocr_from_text_and_spans(text, None, SIZE)
+    quads = np.reshape([region["quad_box"] for region in regions], (-1, 4, 2))
+    found = parse(text, "florence-2")
+    assert (found.labels, found.problems) == ([region["text"] for region in regions], [])
+    assert np.allclose(found.boxes, np.hstack([quads.min(1), quads.max(1)]), atol=1)

@@ -1,10 +1,14 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
 from matplotlib import colormaps
 
 from tests.vision.looking import blank, changed, where
-from toolkit.vision import draw_heatmap
+from toolkit import vision
+
+draw_heatmap = functools.partial(vision.draw_heatmap, fit="stretch")
 
 
 def test_the_colours_are_matplotlibs_over_torchs_resizing():

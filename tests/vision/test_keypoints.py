@@ -72,3 +72,8 @@ def test_a_forgotten_scale_warns(points, message):
 def test_bad_arguments(kwargs, message):
     with pytest.raises(ValueError, match=message):
         draw_keypoints(**{"image": blank(), "keypoints": ARM} | kwargs)
+
+
+def test_a_third_column_that_may_be_depth_warns():
+    with pytest.warns(UserWarning, match="depth or a logit"):
+        draw_keypoints(blank(), [[20, 50, 0.3], [100, 50, -0.2]])

@@ -242,15 +242,11 @@ def test_cached_words_are_what_drawing_afresh_gives(monkeypatch):
 def test_a_smoothed_line_agrees_with_pillows_drawn_large_and_reduced(end, width):
     start, zoom = np.array([50, 50]), 16
     canvas = blank(100, 100, level=0)
-    _paint.line(canvas, tuple(start), end, (255, 255, 255), width)
+    _paint.lines(canvas, [(*start, *end)], [(255, 255, 255)], width)
 
-    # Our line's width lies to one side of its ends, and Pillow's on both.
-    step = np.abs(end - start)
-    half_run = width * np.hypot(*step) / step.max() / 2
-    shift = (0.5, half_run) if step[0] > step[1] else (half_run, 0.5)
     large = Image.new("L", (100 * zoom, 100 * zoom))
     ImageDraw.Draw(large).line(
-        [tuple((np.add(point, shift) * zoom).tolist()) for point in (start, end)], 255, width * zoom
+        [tuple((np.add(point, 0.5) * zoom).tolist()) for point in (start, end)], 255, width * zoom
     )
     expected = np.asarray(large.reduce(zoom), int)
 
@@ -258,3 +254,16 @@ def test_a_smoothed_line_agrees_with_pillows_drawn_large_and_reduced(end, width)
     away_from_the_ends = np.minimum(np.hypot(xs - 50, ys - 50), np.hypot(xs - end[0], ys - end[1])) > 2 * width + 1
     assert expected[away_from_the_ends].max() > 200
     assert np.abs(canvas[..., 0] - expected)[away_from_the_ends].max() < 64
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_lines_opacity_is_that_of_its_distance_at_every_pixel(seed):
+    rng = np.random.default_rng(seed)
+    ends, width = rng.uniform(-30, 110, (6, 2, 1, 1, 2)), rng.uniform(1, 12)
+    ends[0, 1] = ends[0, 0]
+    canvas = blank(90, 60, level=0)
+    _paint.lines(canvas, ends.reshape(-1, 4), [(255, 255, 255)] * 6, width)
+    offsets, directions = np.stack(np.meshgrid(range(90), range(60)), -1) - ends[:, 0], ends[:, 1] - ends[:, 0]
+    along = ((offsets * directions).sum(-1) / ((directions**2).sum(-1) + 1e-12)).clip(0, 1)
+    distance = np.linalg.norm(offsets - along[..., None] * directions, axis=-1).min(0)
+    assert np.abs(canvas[..., 0] - 255 * (width / 2 + 0.5 - distance).clip(0, 1)).max() < 1

@@ -1,12 +1,16 @@
+import functools
+import io
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import draw_boxes, draw_heatmap, draw_keypoints, draw_masks
 
 BLUE = (0, 0, 255)
+SEEDS = 14
 YS, XS = np.mgrid[:100, :200]
 LARGE = (XS >= 20) & (XS < 180) & (YS >= 10) & (YS < 90)
 SMALL = (XS >= 90) & (XS < 110) & (YS >= 40) & (YS < 60)
@@ -33,14 +37,24 @@ def test_a_small_mask_lies_over_a_large_one_and_each_has_an_outline():
         np.where(STACK, np.inf, np.nan),
         STACK[:, ::2, ::10],
         {"masks": STACK},
+        [{"segmentation": mask, "area": mask.sum()} for mask in STACK],
+        STACK[:, ::2, ::2, None],
     ],
 )
 def test_every_kind_of_stack_gives_one_picture(masks):
-    assert np.array_equal(draw_masks(blank(), masks), draw_masks(blank(), STACK))
+    assert np.array_equal(draw_masks(blank(), masks, fit="stretch"), draw_masks(blank(), STACK))
 
 
 @pytest.mark.parametrize(
-    "mask", [SMALL.astype(np.uint8), SMALL[..., None], SMALL * 255, SMALL * 1.0, np.where(SMALL, 5.0, -5.0)]
+    "mask",
+    [
+        SMALL.astype(np.uint8),
+        SMALL[..., None],
+        SMALL[::2, ::2, None],
+        SMALL * 255,
+        SMALL * 1.0,
+        np.where(SMALL, 5.0, -5.0),
+    ],
 )
 def test_one_mask_of_two_levels_is_no_label_map(mask):
     assert np.array_equal(changed(draw_masks(blank(), mask)), SMALL)
@@ -50,7 +64,7 @@ def test_one_mask_of_two_levels_is_no_label_map(mask):
 def test_coarse_logits_are_resized_as_torch_does(seed):
     logits = torch.randn(1, 1, 13, 17, generator=torch.Generator().manual_seed(seed)) - 1.5
     expected = torch.nn.functional.interpolate(logits, (100, 200), mode="bilinear")[0, 0].numpy() > 0
-    assert (changed(draw_masks(blank(), logits)) != expected).sum() <= 1
+    assert (changed(draw_masks(blank(), logits, fit="stretch")) != expected).sum() <= 1
 
 
 @pytest.mark.parametrize("count", [5, 200, 400])
@@ -60,7 +74,7 @@ def test_a_label_map_is_resized_by_nearest_neighbour(count):
     resized = torch.nn.functional.interpolate(torch.tensor(ids)[None, None].float(), (100, 200), mode="nearest-exact")
     resized = resized[0, 0].long().numpy()
     expected = np.where(np.isin(resized, (-1, 3))[..., None], 128, palette[resized])
-    assert np.array_equal(draw_masks(blank(), ids, colors=palette, opacity=1, ignore=3), expected)
+    assert np.array_equal(draw_masks(blank(), ids, colors=palette, opacity=1, ignore=3, fit="stretch"), expected)
 
 
 def test_a_palette_file_is_read_as_class_ids_with_the_colours_of_boxes(tmp_path):
@@ -109,7 +123,7 @@ def test_a_label_does_not_hide_a_small_mask():
 
 
 @pytest.mark.parametrize(
-    ("draw", "data"), [(draw_masks, STACK * 0.9), (draw_keypoints, np.array([[9.0, 9]])), (draw_heatmap, np.eye(3))]
+    ("draw", "data"), [(draw_masks, STACK * 0.9), (draw_keypoints, np.array([[9.0, 9]])), (draw_heatmap, np.eye(3, 6))]
 )
 def test_the_kind_of_image_is_kept_and_no_input_changes(draw, data):
     image, kept = blank(), data.copy()
@@ -126,6 +140,8 @@ def test_the_kind_of_image_is_kept_and_no_input_changes(draw, data):
     [
         ({"masks": np.zeros((2, 2, 9, 9))}, ValueError, "those of one image"),
         ({"masks": STACK.transpose(1, 2, 0)}, ValueError, "move the last axis"),
+        ({"masks": STACK[:, ::2, ::2].transpose(1, 2, 0)}, ValueError, "move the last axis"),
+        ({"fit": "contain"}, ValueError, "stretch, letterbox, pad"),
         ({"masks": STACK * 7}, ValueError, "one label map"),
         ({"masks": Image.new("RGB", (9, 9))}, ValueError, "mode RGB"),
         ({"masks": [[0, 1, 255]], "names": ["a", "b"]}, ValueError, "no class 255.*ignore="),
@@ -138,3 +154,79 @@ def test_the_kind_of_image_is_kept_and_no_input_changes(draw, data):
 def test_bad_arguments(kwargs, error, message):
     with pytest.raises(error, match=message):
         draw_masks(**{"image": blank(), "masks": STACK} | kwargs)
+
+
+def blobs(seed, levels):
+    rng, picture = np.random.default_rng(seed), Image.new("L", (200, 100))
+    for level in levels:
+        corner = rng.integers(0, (150, 60))
+        shape = ImageDraw.Draw(picture).ellipse if rng.random() < 0.6 else ImageDraw.Draw(picture).rectangle
+        shape([*corner.tolist(), *(corner + rng.integers(16, 70, 2)).tolist()], int(level))
+    return picture
+
+
+def as_jpeg(picture, quality):
+    picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(file)
+
+
+def in_torch(picture, white):
+    tensor = torch.tensor(np.array(picture))[None, None] / 255 * white
+    return torch.nn.functional.interpolate(tensor, scale_factor=3, mode="bicubic")
+
+
+SOFTENINGS = {
+    **{f"JPEG {quality}": lambda mask, q=quality: as_jpeg(mask, q) for quality in (15, 20, 75, 100)},
+    **{f"{how.name} down": lambda mask, how=how: mask.resize((66, 33), how) for how in Image.Resampling},
+    **{f"{how.name} up": lambda mask, how=how: mask.resize((500, 250), how) for how in Image.Resampling},
+    "down and up": lambda mask: mask.resize((50, 25)).resize((800, 400)),
+    "blurred": lambda mask: mask.filter(ImageFilter.GaussianBlur(2)),
+    "JPEG as floats": lambda mask: np.asarray(as_jpeg(mask, 75), np.float32),
+    "a list of JPEGs": lambda mask: [as_jpeg(mask, 75), Image.new("L", mask.size)],
+    "torch, 0-255": lambda mask: in_torch(mask, 255),
+    "torch, 0-1": lambda mask: in_torch(mask, 1),
+}
+
+
+@pytest.mark.parametrize("how", SOFTENINGS)
+def test_a_softened_mask_tints_what_the_sharp_one_does(how):
+    for seed in range(SEEDS):
+        mask = blobs(seed, [255] * (1 + seed % 4))
+        tinted = changed(draw_masks(blank(), SOFTENINGS[how](mask), colors="red"))
+        assert (tinted >= np.array(mask.filter(ImageFilter.MinFilter(7)), bool)).all(), seed
+        assert (tinted <= np.array(mask.filter(ImageFilter.MaxFilter(7)), bool)).all(), seed
+
+
+@pytest.mark.parametrize("ids", [[15, 255], [1, 2, 255], [128, 255], [85, 170, 255], [3, 140, 254], range(5, 256, 10)])
+@pytest.mark.parametrize("step", [1, 4, 10])
+def test_a_label_map_is_not_taken_for_a_softened_mask(ids, step):
+    for seed in range(SEEDS):
+        label_map = np.array(blobs(seed, ids))[::step, ::step]
+        if len(np.unique(label_map)) > 2:
+            assert np.array_equal(draw_masks(blank(), label_map), draw_masks(blank(), label_map, ignore=[])), seed
+
+
+@pytest.mark.parametrize("ids", [[30, 90], [11, 26, 255]])
+def test_blended_class_ids_warn(ids):
+    with pytest.warns(UserWarning, match="only along edges"):
+        draw_masks(blank(), blobs(0, ids).resize((400, 200)))
+
+
+def test_names_that_nothing_uses_warn():
+    with pytest.warns(UserWarning, match=r"argmax\(0\)"):
+        draw_masks(blank(), np.where(STACK, 3.0, -3), names=["sky", "road"])
+
+
+@pytest.mark.parametrize(("fit", "centering"), [("letterbox", (0.5, 0.5)), ("pad", (0, 0))])
+@pytest.mark.parametrize("side", [(160, 160), (300, 100), (512, 288)])
+@pytest.mark.parametrize("kind", ["mask", "logits", "label map", "heat map"])
+def test_padding_is_undone(fit, centering, side, kind):
+    padded = np.array(ImageOps.pad(Image.fromarray(SMALL), side, Image.Resampling.NEAREST, centering=centering))
+    if kind == "heat map":
+        draw = functools.partial(draw_heatmap, blank(), np.where(padded, 1, np.nan))
+    else:
+        values = {"mask": padded, "logits": np.where(padded, 4.0, -4), "label map": np.where(padded, 7, -1)}[kind]
+        draw = functools.partial(draw_masks, blank(), values)
+    assert extent(changed(draw(fit=fit))) == pytest.approx(extent(SMALL), abs=1)
+    with pytest.warns(UserWarning, match="fit='letterbox'"):
+        draw()

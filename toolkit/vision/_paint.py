@@ -1,40 +1,60 @@
-"""Painting shapes on an HWC canvas, in place. Whatever passes the edge is cut off."""
+"""Painting shapes on a contiguous HWC canvas, in place. Whatever passes the edge is cut off."""
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from toolkit.vision._cache import ArrayCache
-from toolkit.vision._types import Colour, Pixels, Point, Rectangle
+from toolkit.vision._types import Array, Colour, Pixels, Point, Rectangle, Segment
 
 _FILL_OPACITY = 100  # of 255, as in torchvision
-_SUPERSAMPLING = 3
+_BATCH = 1 << 15  # pixels of lines that are computed at once; few enough to stay in the CPU's cache
 
 
-def line(canvas: Pixels, start: tuple[int, int], end: tuple[int, int], colour: Colour, width: int) -> None:
-    """A smoothed line, whose width lies to the right of its ends, or below them if it is nearer to horizontal.
+def lines(canvas: Pixels, segments: Array | Sequence[Segment], colours: Array | Sequence[Colour], width: float) -> None:
+    """Antialiased lines with round ends, each from x0, y0 to x1, y1 in its own colour. A line of no length is a disc.
 
-    Pillow smooths no lines. Drawing larger and reducing, as `polygon` does, costs the whole rectangle around the line.
+    Pillow does not antialias, and supersampling costs the whole rectangle around a line. Here each line is walked along
+    its longer axis, u, and at each step only a short run of pixels across it, along v, is looked at. A pixel's opacity
+    follows from its distance to the line. Many lines are computed in one batch, since numpy's overhead would dominate a
+    short one. Where the lines of a batch overlap, the most opaque wins, so joints are not blended twice.
     """
-    (x0, y0), (x1, y1) = start, end
-    if abs(x1 - x0) > abs(y1 - y0):  # transpose, so that the line crosses each row once
-        canvas = canvas.swapaxes(0, 1)
-        x0, y0, x1, y1 = y0, x0, y1, x1
-    if y0 > y1:
-        x0, y0, x1, y1 = x1, y1, x0, y0
-    if x0 == x1:
-        _area(canvas, x0, y0, x0 + width - 1, y1)[...] = colour
-        return
-    ys = np.arange(max(y0, 0), min(y1 + 1, len(canvas)))[:, None]
-    slope = (x1 - x0) / (y1 - y0)
-    edge = x0 + (ys - y0) * slope  # where the line starts in each row
-    run = width * math.hypot(1, slope)  # a row cuts a slanted line wider than it is
-    xs = np.floor(edge).astype(int) + np.arange(math.ceil(run) + 1)
-    cover = np.minimum(xs + 1 - edge, edge + run - xs).clip(0, 1)
-    xs = xs.clip(0, canvas.shape[1] - 1)
-    canvas[ys, xs] = blend(canvas[ys, xs], colour, (255 * cover[..., None]).astype(np.uint8))
+    ends = np.array(segments, np.float64).reshape(-1, 2, 2)
+    dx, dy = np.abs(ends[:, 1] - ends[:, 0]).T
+    is_steep = dy > dx
+    ends[is_steep] = ends[is_steep, :, ::-1]
+    is_backwards = ends[:, 0, 0] > ends[:, 1, 0]
+    ends[is_backwards] = ends[is_backwards, ::-1]
+    u0, v0, u1, v1 = ends.reshape(-1, 4).T
+    slope = (v1 - v0) / np.maximum(u1 - u0, 1e-9)
+    secant = np.hypot(1, slope)
+    reach = width / 2 + 0.5  # the distance at which the opacity falls to 0
+    u_size, v_size = np.where(is_steep[:, None], canvas.shape[:2], canvas.shape[1::-1]).T
+    first_u = np.ceil(u0 - reach).clip(0, u_size).astype(int)
+    steps = np.ceil(u1 + reach).clip(0, u_size).astype(int) - first_u
+    across = np.arange(min(math.ceil(2 * reach * secant.max(initial=1)), max(canvas.shape)))[:, None]
+    palette = np.asarray(colours, np.uint8).reshape(-1, 3)
+
+    batch_of = np.cumsum(steps) * len(across) // _BATCH
+    for batch in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(batch_of)) + 1):
+        line = batch.repeat(steps[batch])  # for each step, the line that it belongs to
+        u = first_u[line] + np.arange(len(line)) - (np.cumsum(steps[batch]) - steps[batch]).repeat(steps[batch])
+        du, rise, stretch = u - u0[line], slope[line], secant[line]
+        v = np.ceil(v0[line] + du * rise - reach * stretch).clip(0, v_size[line]).astype(int) + across
+        dv = v - v0[line]
+        along = (du + dv * rise) / stretch
+        beyond_ends = along - along.clip(0, (u1 - u0)[line] * stretch)
+        cover = reach - np.sqrt(((dv - du * rise) / stretch) ** 2 + beyond_ends**2)
+        opacity = (255 * cover.clip(0, 1) + 0.5).astype(np.uint8).ravel() * (v < v_size[line]).ravel()
+        touched = np.argsort(opacity, kind="stable")[np.count_nonzero(opacity == 0) :]  # the last write to a pixel wins
+        row = canvas.shape[1]
+        pixels = np.where(is_steep[line], u * row + v, v * row + u).take(touched)
+        under = canvas.reshape(-1, 3).take(pixels, axis=0)
+        blended = blend(under, palette.take(line[touched % max(len(line), 1)], axis=0), opacity[touched, None])
+        canvas.view("V3").put(pixels, blended.view("V3"))  # whole pixels, which is faster than by channel
 
 
 def rectangle(canvas: Pixels, box: Rectangle, colour: Colour, width: int, fill: bool) -> None:
@@ -54,58 +74,34 @@ def rectangle(canvas: Pixels, box: Rectangle, colour: Colour, width: int, fill: 
     area[y0:y1, x1:] = row[x1:]
 
 
-def polygon(canvas: Pixels, corners: list[Point], colour: Colour, width: int, fill: bool) -> None:
-    """The outline is smoothed, and centred on the polygon's sides."""
-    xs, ys = zip(*corners, strict=True)
-    left, top = max(math.floor(min(xs)) - width, 0), max(math.floor(min(ys)) - width, 0)
-    right, bottom = math.ceil(max(xs)) + width, math.ceil(max(ys)) + width
-    area = _area(canvas, left, top, right, bottom)
-    mask = Image.new("L", (area.shape[1] * _SUPERSAMPLING, area.shape[0] * _SUPERSAMPLING))
-    points = [((x - left + 0.5) * _SUPERSAMPLING, (y - top + 0.5) * _SUPERSAMPLING) for x, y in corners]
-    pen = ImageDraw.Draw(mask)
-    if fill and len(points) > 2:
-        pen.polygon(points, _FILL_OPACITY)
-    if width:  # going twice round the first corner joins it
-        pen.line(points + points[:2], 255, width * _SUPERSAMPLING, joint="curve")
-    opacity = np.asarray(mask.reduce(_SUPERSAMPLING))
-    touched = opacity > 0
-    area[touched] = blend(area[touched], colour, opacity[touched][:, None])
+def fill_polygon(canvas: Pixels, corners: list[Point], colour: Colour) -> None:
+    xs, ys = np.rint(corners).astype(int).T.tolist()
+    area = _area(canvas, min(xs), min(ys), max(xs), max(ys))
+    mask = Image.new("1", area.shape[1::-1])
+    points = [(x - min(xs), y - min(ys)) for x, y in zip(xs, ys, strict=True)]
+    ImageDraw.Draw(mask).polygon(points + points[:1], 1)
+    inside = np.asarray(mask)
+    area[inside] = blend(area[inside], colour, _FILL_OPACITY)
 
 
 def dashed_rectangle(canvas: Pixels, box: Rectangle, colour: Colour, width: int) -> None:
     """The outline of `rectangle` with gaps, for a box that lies within the canvas."""
     area = _area(canvas, *box)
-    for view in (area, area.swapaxes(0, 1)):  # the upright sides, then the level ones
+    for view in (area, area.swapaxes(0, 1)):  # the vertical sides, then the horizontal ones
         for start, end in _dashes(len(view), width):
             rows = view[round(start) : round(end)]
             rows[:, :width] = rows[:, -width:] = colour
 
 
-def dashed_polygon(canvas: Pixels, corners: list[Point], colour: Colour, width: int) -> None:
+def outline(corners: list[Point], width: int, dashed: bool) -> list[Segment]:
+    """A polygon's sides, or the dashes along them, for `lines` to draw."""
+    segments = []
     for (x0, y0), (x1, y1) in itertools.pairwise(corners + corners[:1]):
         length = math.hypot(x1 - x0, y1 - y0) or 1
         dx, dy = (x1 - x0) / length, (y1 - y0) / length
-        for start, end in _dashes(length, width):
-            stroke(canvas, (x0 + start * dx, y0 + start * dy), (x0 + end * dx, y0 + end * dy), colour, width)
-
-
-def stroke(canvas: Pixels, start: Point, end: Point, colour: Colour, width: float) -> None:
-    """A smoothed line with round ends, centred on its points. From a point to itself, it is a disc."""
-    (x0, y0), (x1, y1) = start, end
-    reach = width / 2 + 0.5
-    left, top = max(math.floor(min(x0, x1) - reach), 0), max(math.floor(min(y0, y1) - reach), 0)
-    right, bottom = math.ceil(max(x0, x1) + reach), math.ceil(max(y0, y1) + reach)
-    if right < 0 or bottom < 0:
-        return
-    area = _area(canvas, left, top, right, bottom)
-    xs = np.arange(area.shape[1]) + (left - x0)
-    ys = np.arange(area.shape[0])[:, None] + (top - y0)
-    dx, dy = x1 - x0, y1 - y0
-    share_along = ((xs * dx + ys * dy) / (dx * dx + dy * dy or 1)).clip(0, 1)  # of the nearest point on the line
-    cover = reach - np.sqrt((xs - share_along * dx) ** 2 + (ys - share_along * dy) ** 2)
-    touched = cover > 0
-    opacity = (255 * cover[touched].clip(max=1)).astype(np.uint8)
-    area[touched] = blend(area[touched], colour, opacity[:, None])
+        for start, end in _dashes(length, width) if dashed else [(0, length)]:
+            segments.append((x0 + start * dx, y0 + start * dy, x0 + end * dx, y0 + end * dy))
+    return segments
 
 
 def blend(under: Pixels, colour: Colour | Pixels, opacity: Pixels | int) -> Pixels:
@@ -117,10 +113,10 @@ def blend(under: Pixels, colour: Colour | Pixels, opacity: Pixels | int) -> Pixe
 
 def _dashes(length: float, width: int) -> list[tuple[float, float]]:
     """Where the dashes along a side start and end. They are stretched so that one lies at each corner."""
-    gap_share = 0.4
-    count = max(round(length / (4 * width + 6) + gap_share), 1)
-    period = length / (count - gap_share)
-    return [(i * period, (i + 1 - gap_share) * period) for i in range(count)]
+    gap_fraction = 0.4
+    count = max(round(length / (4 * width + 6) + gap_fraction), 1)
+    period = length / (count - gap_fraction)
+    return [(i * period, (i + 1 - gap_fraction) * period) for i in range(count)]
 
 
 def _area(canvas: Pixels, left: int, top: int, right: int, bottom: int) -> Pixels:

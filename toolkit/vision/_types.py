@@ -28,6 +28,7 @@ Pixels: TypeAlias = NDArray[np.uint8]  # an image is HWC RGB, in any memory orde
 Colour = tuple[int, ...]  # red, green and blue, in 0-255
 Label = str | int | None
 Point = tuple[float, float]
+Segment = tuple[float, float, float, float]  # x and y of one end, and of the other
 Rectangle = tuple[int, int, int, int]  # left, top, right, bottom; the last two are inside it
 
 

@@ -29,7 +29,7 @@ class ParsedBoxes(Result):
         labels: One for each box; None where the text gives none.
         points: x and y.
         point_labels: One for each point.
-        problems: Each piece of the text that looked like a box or a point and was not one, with the reason.
+        problems: Each piece of the text that looked like a box, a point or a label and was not read, with the reason.
     """
 
     boxes: list[list[float]]
@@ -51,12 +51,12 @@ def parse_boxes(
     Args:
         text: The answer, decoded with its special tokens. It may have prose around it, or be cut off.
         dialect: shikra, qwen-vl, qwen2-vl, qwen2.5-vl, qwen3-vl, internvl, gemini, paligemma, florence-2, kosmos-2 or
-            molmo.
+            molmo (which reads Molmo 2 as well).
         size: The image's width and height.
         input_size: The width and height to which the processor resized the image. Only qwen2.5-vl needs it.
 
     Returns:
-        The boxes and points, clipped to the image, and the problems. No text is so bad that it raises.
+        The boxes and points, clipped to the image, and the problems. Malformed text never raises.
 
     Raises:
         ValueError: The dialect is unknown, or a size is missing or invalid.
@@ -108,9 +108,9 @@ def format_boxes(
     """
     (syntax, units), frame, input_frame = _read_arguments(dialect, size, input_size)
     rows = _read_shapes(boxes, frame)
-    if len(rows) and rows.shape[1] == 4 and not syntax.has_boxes:
+    if len(rows) and rows.shape[1] == 4 and not syntax.writes_boxes:
         raise ValueError(f"{dialect} has points only; pass (N, 2) points, such as the centres of the boxes")
-    if len(rows) and rows.shape[1] == 2 and not syntax.has_points:
+    if len(rows) and rows.shape[1] == 2 and not syntax.writes_points:
         raise ValueError(f"{dialect} has boxes only; pass (N, 4) boxes as xyxy")
     texts = [_as_text(label) for label in read_labels(labels, len(rows), "boxes")]
     numbers = [units.to_text(row, frame, input_frame) for row in rows.tolist()]

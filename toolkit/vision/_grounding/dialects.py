@@ -4,11 +4,12 @@ import math
 import re
 from typing import NamedTuple
 
+from toolkit.vision._grounding.florence import LocationRuns
 from toolkit.vision._grounding.inline import Inline
 from toolkit.vision._grounding.point_tags import PointTags
 from toolkit.vision._grounding.records import Records
 from toolkit.vision._grounding.syntax import Syntax, listed
-from toolkit.vision._grounding.units import Cells, InputPixels, Shares, Units
+from toolkit.vision._grounding.units import Cells, InputPixels, Normalised, Units
 
 
 class Dialect(NamedTuple):
@@ -20,8 +21,10 @@ def _corner_pairs(label_tags: tuple[str, str], box_tags: tuple[str, str], quad_t
     """`(x,y),(x,y)`. It is read without its tags too, since a prompt may hold the first, and decoding may drop both."""
     opening, closing = box_tags
     corners = rf"\({listed(2)}\)\s*,\s*\({listed(2)}\)"
+    # GUI agents click on one pair. Only a closing tag or quote shows that it is not half of a box.
+    point = rf"(?:{re.escape(opening)}\s*|(?<==['\"]))\({listed(2)}\)(?=\s*{re.escape(closing)}|['\"]\s*(?:\)|,\s*\w))"
     return Inline(
-        whole=rf"(?:{re.escape(opening)}\s*)?{corners}(?!\s*,\s*\()",
+        whole=rf"(?:{re.escape(opening)}\s*)?{corners}(?!\s*,\s*\()|{point}",
         broken=rf"(?:{re.escape(opening)}|{re.escape(quad_tag)})[^<]*|\({listed(2)}\)(?:\s*,\s*\([-0-9.,\s]*\)?)+",
         label_tags=label_tags,
         box=opening + "({},{}),({},{})" + closing,
@@ -32,8 +35,8 @@ def _corner_pairs(label_tags: tuple[str, str], box_tags: tuple[str, str], quad_t
 
 
 _BROKEN_LIST = r"\[[^\[\]<;,]*,[^\[\]<;]*"  # a bracket with a comma in it
-_QWEN_JSON = Records("bbox_2d", "point_2d")
-_BELOW_1000 = Shares(1000, highest=999, rounding=math.floor)
+_QWEN_JSON = Records("bbox_2d", "point_2d", reads_point_tags=True)
+_BELOW_1000 = Normalised(1000, highest=999, rounding=math.floor)
 
 DIALECTS = {
     # shikras/shikra: PlainBoxFormatter in mllm/dataset/process_function/box_process_function.py, and Expand2square in
@@ -41,13 +44,13 @@ DIALECTS = {
     "shikra": Dialect(
         Inline(
             whole=rf"[\[;](?:{listed(4)}|{listed(2)})(?=[;\]])",
-            broken=rf"{_BROKEN_LIST}|[\[;]\s*[-0-9.]+(?:,[^\[\];]*|\Z)",
-            has_points=True,
+            broken=rf"{_BROKEN_LIST}|[\[;]\s*[-0-9.\"']+(?:,[^\[\];]*|\Z)",
+            writes_points=True,
             between_boxes=";",
             phrase="{label}[{boxes}]",
             between_phrases=" ",
         ),
-        Shares(1, decimals=3, padded_to_square=True),
+        Normalised(1, decimals=3, padded_to_square=True),
     ),
     # The tokenizer's draw_bbox_on_latest_picture divides by 1000. (eval_mm/evaluate_grounding.py in QwenLM/Qwen-VL
     # divides by 999.)
@@ -62,7 +65,7 @@ DIALECTS = {
     # The makers' answer in github.com/QwenLM/Qwen3-VL/issues/940.
     "qwen2.5-vl": Dialect(_QWEN_JSON, InputPixels()),
     # QwenLM/Qwen3-VL: cookbooks/spatial_understanding.ipynb.
-    "qwen3-vl": Dialect(_QWEN_JSON, Shares(1000)),
+    "qwen3-vl": Dialect(_QWEN_JSON, Normalised(1000)),
     # OpenGVLab/InternVL: internvl_chat/eval/refcoco/evaluate_grounding.py, and normalize_coordinates in its guide to
     # the chat data format.
     "internvl": Dialect(
@@ -75,11 +78,11 @@ DIALECTS = {
             phrase="{label}<box>[{boxes}]</box>",
             between_phrases="\n",
         ),
-        Shares(1000),
+        Normalised(1000),
     ),
     # GoogleCloudPlatform/python-docs-samples: genai/bounding_box/boundingbox_with_txt_img.py. Points are as in the
     # prompts of the Gemini API's guide to robotics.
-    "gemini": Dialect(Records("box_2d", "point"), Shares(1000, y_first=True)),
+    "gemini": Dialect(Records("box_2d", "point"), Normalised(1000, y_first=True)),
     # google-research/big_vision: big_vision/pp/proj/paligemma/segmentation.py writes round(1023 x). The extract_objs
     # of the makers' demo reads x / 1024, although the repository's segmentation evaluator reads x / 1023.
     "paligemma": Dialect(
@@ -91,20 +94,10 @@ DIALECTS = {
             phrase="{boxes} {label}",
             between_phrases=" ; ",
         ),
-        Shares(1024, highest=1023, written_whole=1023, y_first=True),
+        Normalised(1024, highest=1023, written_scale=1023, y_first=True),
     ),
     # transformers: quantize, dequantize and the patterns of models/florence2/processing_florence2.py.
-    "florence-2": Dialect(
-        Inline(
-            whole=r"(?:<loc_[0-9]{1,4}> ?){4}",
-            broken=r"(?:<loc_[0-9]*>? ?)+|<poly>(?:<loc_[0-9]+>|<sep>)*",
-            box="<loc_{}>" * 4,
-            between_boxes="",
-            phrase="{label}{boxes}",
-            between_phrases="",
-        ),
-        Shares(1000, highest=999, rounding=math.floor, offset=0.5),
-    ),
+    "florence-2": Dialect(LocationRuns(), Normalised(1000, highest=999, rounding=math.floor, offset=0.5)),
     # transformers: coordinate_to_patch_index, patch_index_to_coordinate and extract_entities_with_patch_indices in
     # models/kosmos2/processing_kosmos2.py.
     "kosmos-2": Dialect(
@@ -119,6 +112,7 @@ DIALECTS = {
         ),
         Cells(32),
     ),
-    # Molmo's training code: DataFormatter.points_to_text in olmo/data/data_formatter.py.
-    "molmo": Dialect(PointTags(), Shares(100, decimals=1)),
+    # Molmo's training code: DataFormatter.points_to_text in olmo/data/data_formatter.py. Molmo 2's tags are as
+    # the patterns in its model card read them.
+    "molmo": Dialect(PointTags(), Normalised(100, decimals=1)),
 }

@@ -1,4 +1,10 @@
-"""Coordinates that stand in running text, as brackets or special tokens."""
+"""Coordinates that stand in running text, as brackets or special tokens.
+
+Finding the numbers is easy; finding their label is not. A label in tags belongs to the next box, unless a new sentence
+starts first, as when the answer follows an echoed prompt. Models also leave the tags out, and decoding may drop them.
+Then the label is the clause just before the numbers, unless that reads as prose ("it is at"). A box with no words
+before it shares the label of the box before.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +14,11 @@ from toolkit.vision._grounding.syntax import CUT_OR_MALFORMED, FOREIGN, STRAY, E
 
 _TAG = re.compile(r"<[^<>]*>")
 _CLAUSE_END = re.compile(r"\n|[:!?] |(?<=\w{4})\. ")  # a shorter word before a full stop may be an abbreviation
+_SENTENCE_END = re.compile(r"[\n。]|[.!?] ")
+_LIST_MARKER = re.compile(r"^(?:[0-9]+[.)]|[-*•]) +")
+_PROSE_END = re.compile(
+    r"""(?i)(?:\b(?:is|are|at|in|near|and|or|here|box|boxes|coordinates|answer|assistant)|[=("'])$"""
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,10 +26,10 @@ class Inline:
     """`whole` and `broken` are patterns to read with. The second block of fields holds templates to write with."""
 
     whole: str  # one box or point; where the label follows, it has the groups `numbers` and `after`
-    broken: str  # what is left of one, tried where `whole` fails
+    broken: str  # a cut-off or malformed one, tried where `whole` fails
     label_tags: tuple[str, str] | None = None  # without them, a label is the clause before the numbers
-    has_points: bool = False
-    has_boxes: bool = True
+    writes_points: bool = False
+    writes_boxes: bool = True
 
     box: str | None = None  # by default, the numbers with commas between them
     between_boxes: str | None  # of one label; None if each box repeats its label
@@ -38,8 +49,7 @@ class Inline:
             if match.lastgroup == "stray":
                 yield Mention(match[0], fault=FOREIGN)
                 continue
-            if not is_label_waiting:
-                label = self._label_after(gap, label)
+            label = self._label_after(gap, label, is_label_waiting)
             is_label_waiting = False
             if match.lastgroup == "broken":
                 yield Mention(match[0], fault=CUT_OR_MALFORMED)
@@ -66,17 +76,23 @@ class Inline:
         opening, closing = (re.escape(tag.strip()) for tag in self.label_tags)
         return f"(?P<tagged>{opening}(?P<label>[^<]*){closing})|{pattern}"
 
-    def _label_after(self, gap: str, previous: str | None) -> str | None:
-        """The label of a box that has none in tags, from the text between it and the box before."""
+    def _label_after(self, gap: str, previous: str | None, is_waiting: bool) -> str | None:
+        """The label of a box, given the text between it and the last box or tagged label."""
         words = _TAG.sub("", gap)
         if self.label_tags is None:
             return _last_clause(words) if words.strip() else previous
         if not any(character.isalnum() for character in words):
             return previous
-        # Decoding with skip_special_tokens=True drops the tags, and leaves the label hard against its numbers.
-        return _last_clause(words) if gap[-1].isalnum() else None
+        words = words.rstrip("[")
+        touches_numbers = gap.rstrip("[")[-1].isalnum()
+        if is_waiting and not touches_numbers and not _SENTENCE_END.search(words):
+            return previous
+        clause = _last_clause(words)
+        if clause is None or touches_numbers:
+            return clause
+        return None if len(clause.split()) > 4 or _PROSE_END.search(clause) else clause
 
 
 def _last_clause(words: str) -> str | None:
     clause = _CLAUSE_END.split(words.rstrip(" \t\r\n:"))[-1]
-    return clause.lstrip("]`.,; \t\ufeff").strip() or None
+    return _LIST_MARKER.sub("", clause.lstrip("]`.,; \t\ufeff")).strip("* \t") or None

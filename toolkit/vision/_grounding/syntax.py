@@ -13,21 +13,23 @@ NUMBER = r"-?(?:[0-9]{1,12}(?:\.[0-9]{0,24})?|\.[0-9]{1,24})"
 CUT_OR_MALFORMED = "cut off or malformed"
 FOREIGN = "not in this dialect"
 
-# What looks like coordinates in any dialect. Each syntax tries this last, so that a wrongly named one is not silent.
+# What looks like coordinates in any dialect. Each syntax tries this last, so that a wrong `dialect=` is reported.
 STRAY = "|".join(
     [
         rf"(?<![0-9.]){NUMBER}(?:[\s()\[\]]*,[\s()\[\]]*{NUMBER}){{3,}}",
         rf"\[{NUMBER}(?:\s+{NUMBER}){{3}}\]",
+        rf"[(\[]\s*{NUMBER}\s*,\s*{NUMBER}\s*[)\]]",
         r"""(?:box|point)["']\s*:\s*\[[^{}\]]*""",
         r"(?:<(?:loc_?|patch_index_)[0-9]+>)+",
-        r"<points?\b[^<>]*",
+        r"<(?:points?|tracks)\b[^<>]*",
+        r"""\bx[0-9]*=["'][0-9][^<>]*""",
         r"(?:box|point)_2d\W{0,3}:[^{}\]]*",
     ]
 )
 
 
 class Mention(NamedTuple):
-    """A box or a point as it was written, or if there is a `fault`, what looked like one."""
+    """A box or a point in the text. With a `fault`, it is text that looked like one and could not be read."""
 
     text: str
     label: str | None = None
@@ -40,10 +42,10 @@ Entry = tuple[str | None, Sequence[str]]  # a label, and the numbers to write wi
 
 class Syntax(Protocol):
     @property
-    def has_boxes(self) -> bool: ...
+    def writes_boxes(self) -> bool: ...
 
     @property
-    def has_points(self) -> bool: ...
+    def writes_points(self) -> bool: ...
 
     def read(self, text: str) -> Iterator[Mention]: ...
 
@@ -51,7 +53,7 @@ class Syntax(Protocol):
 
 
 def listed(count: int) -> str:
-    """A pattern for so many numbers, with commas between them."""
+    """A pattern for `count` comma-separated numbers."""
     return r"\s*" + r"\s*,\s*".join([NUMBER] * count) + r"\s*"
 
 
@@ -60,6 +62,6 @@ def numbers_in(text: str) -> list[float]:
 
 
 def by_label(entries: Sequence[Entry]) -> Iterator[tuple[str | None, list[Sequence[str]]]]:
-    """Neighbours with one label, gathered under it."""
+    """Group consecutive entries that have the same label."""
     for label, group in itertools.groupby(entries, key=lambda entry: entry[0]):
         yield label, [numbers for _, numbers in group]

@@ -21,12 +21,12 @@ class Units(Protocol):
 
 
 @dataclass(frozen=True)
-class Shares:
-    """Each number is a share of the image's width or height, out of `whole`."""
+class Normalised:
+    """Each number is a fraction of the image's width or height, out of `scale`."""
 
-    whole: int
-    highest: int | None = None  # the highest number that is written, if that is not `whole`
-    written_whole: int | None = None  # where the makers write by another scale than they read
+    scale: int
+    highest: int | None = None  # the highest number that is written, if that is not `scale`
+    written_scale: int | None = None  # where the makers write by another scale than they read
     rounding: Callable[[float], int] = round
     decimals: int = 0
     offset: float = 0  # 0.5 reads a bin at its centre
@@ -34,15 +34,15 @@ class Shares:
     padded_to_square: bool = False
 
     def to_pixels(self, numbers: Sequence[float], size: Size, input_size: Size) -> list[float]:
-        _check_range(numbers, [self.whole] * len(numbers))
-        if self.whole >= 1000 and max(numbers) <= 1 and any(number % 1 for number in numbers):
-            raise NotABoxError(f"these are fractions, but the dialect counts from 0 to {self.whole}")
+        _check_range(numbers, [self.scale] * len(numbers))
+        if self.scale >= 1000 and max(numbers) <= 1 and any(number % 1 for number in numbers):
+            raise NotABoxError(f"these are fractions, but the dialect counts from 0 to {self.scale}")
         pixels = []
         for axis, number in enumerate(self._ordered(numbers)):
             length, margin = self._frame(size, axis)
-            pixels.append((number + self.offset) * length / self.whole - margin)
+            pixels.append((number + self.offset) * length / self.scale - margin)
         if self.padded_to_square:
-            step = max(size) / self.whole / 10**self.decimals
+            step = max(size) / self.scale / 10**self.decimals
             if min(pixels[-2:]) < -step or pixels[0] > size.width + step or pixels[1] > size.height + step:
                 raise NotABoxError("it lies in the padding around the image")
         return pixels
@@ -52,8 +52,8 @@ class Shares:
         steps = 10**self.decimals
         for axis, pixel in enumerate(pixels):
             length, margin = self._frame(size, axis)
-            number = self.rounding((pixel + margin) * (self.written_whole or self.whole) * steps / length) / steps
-            numbers.append(min(number, self.highest or self.whole))
+            number = self.rounding((pixel + margin) * (self.written_scale or self.scale) * steps / length) / steps
+            numbers.append(min(number, self.highest or self.scale))
         return [f"{number:.{self.decimals}f}" for number in self._ordered(numbers)]
 
     def _ordered(self, numbers: Sequence[float]) -> list[float]:
@@ -62,7 +62,7 @@ class Shares:
         return [number for first, second in zip(numbers[::2], numbers[1::2], strict=True) for number in (second, first)]
 
     def _frame(self, size: Size, axis: int) -> tuple[int, int]:
-        """The length that `whole` stands for along x (even axes) or y, and the padding before the image."""
+        """The length that `scale` stands for along x (even axes) or y, and the padding before the image."""
         side = size[axis % 2]
         return (max(size), (max(size) - side) // 2) if self.padded_to_square else (side, 0)
 

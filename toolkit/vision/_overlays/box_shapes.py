@@ -9,11 +9,13 @@ import numpy as np
 
 from toolkit._base.imports import is_instance
 from toolkit._base.text import abridge
-from toolkit.vision._inputs import PendingWarnings, as_array
+from toolkit.vision._inputs import PendingWarnings, as_array, to_builtin
 from toolkit.vision._overlays.scale import pixels_per_unit
 from toolkit.vision._types import Array, NumbersLike, Point, Rectangle, ScaleLike, Size
 
 _COLUMNS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "yxyx": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
+# What turns each kind of angle into anticlockwise radians.
+_ANGLES = {"degrees-ccw": np.pi / 180, "degrees-cw": -np.pi / 180, "radians-ccw": 1.0, "radians-cw": -1.0}
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Boxes:
 def read_boxes(
     boxes: NumbersLike,
     format: str | None,
+    angles: str | None,
     scale: ScaleLike | None,
     size: Size,
     pending: PendingWarnings,
@@ -58,10 +61,17 @@ def read_boxes(
     overhang: int | None = None,
 ) -> Boxes:
     """Rectangles are rounded and stop at the edge. Given an `overhang`, they are truncated and may pass it so far."""
-    rows, format = _read_rows(boxes, _format_of(boxes, format, size, pending))
+    carried = _carried_format(boxes, size, pending)
+    rows, format = _read_rows(boxes, _read_format(format, carried))
     finite = np.asarray(np.isfinite(rows).all(axis=1))
     rows[~finite] = 0
     rows = rows.clip(-1e12, 1e12)  # so that no sum or product overflows
+    if format.endswith("r"):
+        rows[:, 4] *= _radians_per_unit(rows[:, 4], format, angles or (carried and "degrees-ccw"), pending)
+        if np.ndim(to_builtin(scale)) == 1:  # resizing the frame shears a rotated box, so scale its corners
+            rows, format = np.reshape([_corners(row, format) for row in rows], (-1, 8)), "xyxyxyxy"
+    elif angles is not None:
+        raise ValueError(f"angles is {angles!r}, but {format} boxes have no angle; pass format='cxcywhr' or 'xywhr'")
     _scale_to_pixels(rows, format, scale, size, pending)
     if format in ("xyxy", "yxyx"):
         _warn_of_reversed(rows[finite], format, pending)
@@ -75,6 +85,18 @@ def read_boxes(
             if polygon:
                 shapes.polygons[index] = polygon
     return shapes
+
+
+def _radians_per_unit(values: Array, format: str, angles: str | None, pending: PendingWarnings) -> float:
+    if angles is not None and angles not in _ANGLES:
+        raise ValueError(f"angles is {angles!r}; expected one of {', '.join(_ANGLES)}")
+    advice = "for what Ultralytics calls xywhr, pass format='cxcywhr' and angles='radians-cw'"
+    if angles is None and (values % 1).any() and np.abs(values).max() <= 6.3:
+        message = "every angle is within ±2π and may be in radians, but was drawn as anticlockwise degrees"
+        pending.add("angles", f"{message}; pass angles='degrees-ccw' if that is right; {advice}")
+    elif (format, angles) == ("xywhr", "radians-cw"):
+        pending.add("angles", f"x and y of xywhr boxes were read as a corner, as in torchvision; {advice}")
+    return _ANGLES[angles or "degrees-ccw"]
 
 
 def _scale_to_pixels(rows: Array, format: str, scale: ScaleLike | None, size: Size, pending: PendingWarnings) -> None:
@@ -97,18 +119,24 @@ def _warn_of_reversed(rows: Array, format: str, pending: PendingWarnings) -> Non
         )
 
 
-def _format_of(boxes: Any, format: Any, size: Size, pending: PendingWarnings) -> str | None:
+def _read_format(format: object, carried: str | None) -> str | None:
     """The format that the caller named, as a string or torchvision's enum, or that the boxes carry."""
-    name = None if format is None else str(getattr(format, "value", format)).lower()
-    if name is not None and name not in _COLUMNS:
+    if format is None:
+        return carried
+    name = str(getattr(format, "value", format)).lower()
+    if name not in _COLUMNS:
         raise ValueError(f"unknown box format {format!r}; expected one of {', '.join(_COLUMNS)}")
+    if carried not in (None, name):
+        raise ValueError(f"format={format!r} contradicts these BoundingBoxes, which are {carried}; leave format out")
+    return name
+
+
+def _carried_format(boxes: Any, size: Size, pending: PendingWarnings) -> str | None:
+    """The format of torchvision's `BoundingBoxes`, whose canvas size is checked too. None for other boxes."""
     if isinstance(boxes, list | tuple) and len(boxes) == 1:  # a batch of one
         boxes = boxes[0]
     if not is_instance(boxes, "torchvision.tv_tensors", "BoundingBoxes"):
-        return name
-    carried: str = boxes.format.value.lower()
-    if name not in (None, carried):
-        raise ValueError(f"format={format!r} contradicts these BoundingBoxes, which are {carried}; leave format out")
+        return None
     height, width = boxes.canvas_size
     if (width, height) != size:
         pending.add(
@@ -116,7 +144,7 @@ def _format_of(boxes: Any, format: Any, size: Size, pending: PendingWarnings) ->
             f"the boxes were made for a {width}×{height} canvas, but the image is {size.width}×{size.height}; "
             "resize the two together",
         )
-    return carried
+    return str(boxes.format.value).lower()
 
 
 def _read_rows(boxes: NumbersLike, format: str | None) -> tuple[Array, str]:
@@ -164,13 +192,13 @@ def _visible_rectangles(edges: Array, finite: Array, size: Size, overhang: int |
 def _corners(box: Array, format: str) -> list[Point]:
     if format == "xyxyxyxy":
         return [(x, y) for x, y in box.reshape(4, 2).tolist()]
-    x, y, width, height, degrees = box
+    x, y, width, height, radians = box
     # As in torchvision, a positive angle turns the box anticlockwise on the screen, about the point given.
     # Points are complex numbers here, since multiplying those turns them.
     offsets = np.array([0, width, complex(width, height), complex(0, height)])
     if format == "cxcywhr":
         offsets -= complex(width, height) / 2
-    corners = complex(x, y) + offsets * np.exp(-1j * np.radians(degrees))
+    corners = complex(x, y) + offsets * np.exp(-1j * radians)
     return [(corner.real, corner.imag) for corner in corners.tolist()]
 
 

@@ -52,6 +52,7 @@ def draw_boxes(
     names: NamesLike | None = None,
     min_score: float | None = None,
     dashed: bool = False,
+    angles: str | None = None,
 ) -> Any:  # the kind of image that came in; a union here would make every caller narrow it
     """Draw labelled boxes on a copy of an image.
 
@@ -79,6 +80,8 @@ def draw_boxes(
             colours that are far apart.
         min_score: Boxes with a lower score are left out.
         dashed: Whether the outlines are dashed, as for ground truth under predictions.
+        angles: The unit and direction of `xywhr` and `cxcywhr`: `degrees-ccw` (the default, as in torchvision),
+            `degrees-cw`, `radians-ccw` or `radians-cw` (as in Ultralytics, whose boxes are `cxcywhr`).
 
     Returns:
         uint8 RGB: a PIL image for a PIL image or a path, HWC for an array, and CHW on the CPU for a tensor.
@@ -93,7 +96,7 @@ def draw_boxes(
         width = line_width(canvas, width)
         lettering = Lettering(font, text_size(canvas, font_size), pending)
         result = as_result(boxes, "boxes")
-        shapes = read_boxes(result["boxes"], format, scale, size_of(canvas), pending)
+        shapes = read_boxes(result["boxes"], format, angles, scale, size_of(canvas), pending)
         labels, scores = labels_and_scores(result, labels, scores)
         legend = read_legend(shapes.count, "boxes", labels, scores, names, colors)
         shapes = shapes.select(legend.reaching(min_score), size_of(canvas), pending)
@@ -119,6 +122,7 @@ def draw_bounding_boxes(
     scale: ScaleLike | None = None,
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
+    angles: str | None = None,
 ) -> torch.Tensor:
     """Draw boxes with the arguments of torchvision's function, and return a uint8 CHW tensor.
 
@@ -144,7 +148,7 @@ def draw_bounding_boxes(
         canvas = new_canvas(image, Normalisation.read(mean, std), pending)
         width = check_integer("width", width, least=0)
         lettering = Lettering(font, text_size(canvas, font_size), pending)
-        shapes = read_boxes(boxes, format, scale, size_of(canvas), pending, overhang=width)
+        shapes = read_boxes(boxes, format, angles, scale, size_of(canvas), pending, overhang=width)
         shapes = shapes.select(range(shapes.count), size_of(canvas), pending)
         names = read_labels(labels, shapes.count, "boxes")
         colours = read_colours(colors, names)
@@ -169,6 +173,8 @@ def _draw_shapes(
         if dashed:
             _paint.dashed_rectangle(canvas, rectangle, colours[i], width)
     for i, polygon in shapes.polygons.items():
-        _paint.polygon(canvas, polygon, colours[i], solid_width, fill)
-        if dashed:
-            _paint.dashed_polygon(canvas, polygon, colours[i], width)
+        if fill:
+            _paint.fill_polygon(canvas, polygon, colours[i])
+        if width:
+            segments = _paint.outline(polygon, width, dashed)
+            _paint.lines(canvas, segments, [colours[i]] * len(segments), width)

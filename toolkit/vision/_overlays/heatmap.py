@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
 from toolkit.vision._inputs import PendingWarnings, as_array
+from toolkit.vision._overlays.fit import Frame, read_fit
 from toolkit.vision._overlays.patch_grids import patch_grid
 from toolkit.vision._pictures.canvas import as_kind_of, from_palette, lay_over, new_canvas, read_opacity
 from toolkit.vision._pictures.levels import Normalisation
@@ -29,6 +29,7 @@ def draw_heatmap(
     limits: NumbersLike | None = None,
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
+    fit: str | None = None,
 ) -> Any:  # the kind of image that came in, as in `draw_boxes`
     """Lay a map of values, in colour, over a copy of an image.
 
@@ -39,12 +40,13 @@ def draw_heatmap(
 
     Args:
         image: Whatever `to_pil` takes, with its `mean` and `std`.
-        values: A map of any resolution, which is stretched over the whole image, or a flat vector of patches in rows
+        values: A map of any resolution, which is resized to the image's, or a flat vector of patches in rows
             from the top left. Where it is NaN, the image is left clear.
         colormap: One of matplotlib's, or its name.
         opacity: From 0 to 1.
         limits: The values at the two ends of the colormap, to make pictures comparable. By default, the least and the
             greatest finite value.
+        fit: As in `draw_masks`, for a map whose aspect ratio is not the image's.
 
     Returns:
         The kind of image that `draw_boxes` returns.
@@ -59,13 +61,14 @@ def draw_heatmap(
         size = size_of(canvas)
         palette = _read_palette(colormap, read_opacity(opacity))
         plane = _read_plane(values, size, pending)
+        frame = read_fit(fit, plane, size, pending)
         known = ~np.isnan(plane)
         if not known.any():
             pending.add("nan", "every value is NaN, so no heat map was drawn")
-        shares = _resize(_shares(plane, limits), known, size)
-        keys = (shares * 256).clip(0, 255).astype(np.uint16)
+        fractions = _resize(_normalised(plane, limits), known, frame)
+        keys = (fractions * 256).clip(0, 255).astype(np.uint16)
         if not known.all():
-            keys[np.asarray(Image.fromarray(~known).resize(size, Image.Resampling.NEAREST))] = _CLEAR
+            keys[frame.resize(~known, smooth=False)] = _CLEAR
         lay_over(canvas, from_palette(keys, palette))
     return as_kind_of(image, canvas)
 
@@ -108,7 +111,7 @@ def _read_plane(values: NumbersLike, size: Size, pending: PendingWarnings) -> Ar
     return array
 
 
-def _shares(plane: Array, limits: NumbersLike | None) -> Array:
+def _normalised(plane: Array, limits: NumbersLike | None) -> Array:
     """How far along the colormap each value is. NaN becomes 0, and the infinities the two ends."""
     if limits is None:
         finite = plane[np.isfinite(plane)]
@@ -119,14 +122,14 @@ def _shares(plane: Array, limits: NumbersLike | None) -> Array:
             raise ValueError(f"limits is {limits!r}; expected two finite numbers, the lower first")
         low, high = ends
     with np.errstate(over="ignore"):
-        shares = (plane - low) / (high - low or 1)
-    return np.asarray(np.nan_to_num(shares.clip(0, 1)), np.float32)
+        fractions = (plane - low) / (high - low or 1)
+    return np.asarray(np.nan_to_num(fractions.clip(0, 1)), np.float32)
 
 
-def _resize(shares: Array, known: Array, size: Size) -> Array:
+def _resize(fractions: Array, known: Array, frame: Frame) -> Array:
     """Bilinear among the known values alone, so that a NaN does not darken its neighbours."""
-    resized = np.asarray(Image.fromarray(shares).resize(size, Image.Resampling.BILINEAR))
+    resized = frame.resize(fractions)
     if known.all():
         return resized
-    weights = np.asarray(Image.fromarray(known.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
+    weights = frame.resize(known.astype(np.float32))
     return np.asarray(resized / weights.clip(min=1e-6))

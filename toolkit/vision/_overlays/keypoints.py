@@ -12,7 +12,7 @@ from toolkit.vision._colours import ink_on
 from toolkit.vision._inputs import PendingWarnings, as_array, to_builtin
 from toolkit.vision._overlays.legend import read_legend, read_threshold
 from toolkit.vision._overlays.scale import pixels_per_unit
-from toolkit.vision._paint import stroke
+from toolkit.vision._paint import lines
 from toolkit.vision._pictures.canvas import as_kind_of, line_width, new_canvas, text_size
 from toolkit.vision._pictures.levels import Normalisation
 from toolkit.vision._types import (
@@ -94,7 +94,7 @@ def draw_keypoints(
         limbs = _read_skeleton(skeleton, values.shape[1]) if values.size else []
         legend = read_legend(len(values), "instances", labels, None, names, colors)
 
-        found = _found(values, min_score)
+        found = _found(values, min_score, pending)
         points = values[..., :2].clip(-1e12, 1e12)  # so that no product overflows
         points *= pixels_per_unit(points[found], scale, size, "keypoint", pending)
         in_frame = found & ((points >= 0) & (points <= size)).all(axis=-1)
@@ -105,11 +105,9 @@ def draw_keypoints(
                 "if they refer to another frame, pass scale=(its width, its height)",
             )
 
-        anchors = {}
-        for index, colour in enumerate(legend.colours):
-            _draw_instance(canvas, points[index], found[index], limbs, colour, width, radius)
-            if in_frame[index].any():
-                anchors[index] = _around_highest(points[index][in_frame[index]], radius)
+        _draw_instances(canvas, points, found, limbs, legend.colours, width, radius)
+        visible = np.flatnonzero(in_frame.any(axis=-1)).tolist()
+        anchors = {index: _around_highest(points[index][in_frame[index]], radius) for index in visible}
         legend.write(canvas, anchors, anchors.values(), lettering)
     return as_kind_of(image, canvas)
 
@@ -161,11 +159,17 @@ def _read_skeleton(skeleton: str | NumbersLike | None, count: int) -> list[list[
     return limbs
 
 
-def _found(values: Array, min_score: float | None) -> Array:
+def _found(values: Array, min_score: float | None, pending: PendingWarnings) -> Array:
     """Which of the points to draw."""
     found = np.asarray(np.isfinite(values).all(axis=-1))
     has_scores = values.shape[-1] == 3
     if has_scores:
+        if min_score is None and (found & (values[..., 2] < 0) & (values[..., :2] > 0).all(axis=-1)).any():
+            pending.add(
+                "negative",
+                "keypoints with a negative score were left out; if the third column is depth or a logit, "
+                "pass keypoints[..., :2], and otherwise min_score=0",
+            )
         found &= values[..., 2] > 0
     if min_score is not None and values.size:
         if not has_scores:
@@ -174,16 +178,22 @@ def _found(values: Array, min_score: float | None) -> Array:
     return found
 
 
-def _draw_instance(
-    canvas: Pixels, points: Array, found: Array, limbs: list[list[int]], colour: Colour, width: int, radius: float
+def _draw_instances(
+    canvas: Pixels,
+    points: Array,
+    found: Array,
+    limbs: list[list[int]],
+    colours: list[Colour],
+    width: int,
+    radius: float,
 ) -> None:
-    places = points.tolist()
-    for start, end in limbs:
-        if found[start] and found[end]:
-            stroke(canvas, places[start], places[end], colour, width)
-    for place in points[found].tolist():
-        stroke(canvas, place, place, ink_on(colour), 2 * radius + 2)  # a rim, to stand out from limbs and background
-        stroke(canvas, place, place, colour, 2 * radius)
+    fills, rims = np.array(colours), np.array([ink_on(colour) for colour in colours])
+    pairs = np.array(limbs, int).reshape(-1, 2)
+    has_both_ends = found[:, pairs].all(axis=-1)
+    lines(canvas, points[:, pairs][has_both_ends], fills[has_both_ends.nonzero()[0]], width)
+    discs, owners = np.tile(points[found], 2), found.nonzero()[0]
+    lines(canvas, discs, rims[owners], 2 * radius + 2)  # a rim, to stand out from limbs and background
+    lines(canvas, discs, fills[owners], 2 * radius)
 
 
 def _around_highest(points: Array, radius: float) -> Rectangle:

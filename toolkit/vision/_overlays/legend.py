@@ -81,10 +81,9 @@ def read_legend(
 
 def labels_and_scores(result: Mapping[str, Any], labels: Any, scores: Any) -> tuple[Any, Any]:
     """Those that the caller passed, or else those of a result dict."""
-    if labels is None:
-        labels = result.get("text_labels")  # zero-shot detectors in transformers
-    if labels is None:
-        labels = result.get("labels")
+    for key in ("text_labels", "labels", "class_labels"):  # zero-shot detectors, most others, and DETR's targets
+        if labels is None:
+            labels = result.get(key)
     return labels, result.get("scores") if scores is None else scores
 
 

@@ -1,17 +1,14 @@
-"""Reading a stack of masks, or a label map, as regions in the image's own pixels."""
+"""Resizing a stack of masks, or a label map, to regions in the image's own pixels."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from toolkit.vision._inputs import as_array
-from toolkit.vision._pictures.levels import OVERSHOOT
-from toolkit.vision._types import Array, Size
+from toolkit.vision._overlays.fit import Frame
+from toolkit.vision._types import Array
 
 
 class Region(NamedTuple):
@@ -37,56 +34,14 @@ class Layers:
     region: Callable[[int], Region]  # the whole of a mask, by its index
 
 
-def read_masks(masks: Any, size: Size) -> Array:
-    """The values as given, with two axes or with three."""
-    if isinstance(masks, str | os.PathLike):
-        with Image.open(masks) as opened:
-            return read_masks(opened, size)
-    if isinstance(masks, Image.Image) and len(masks.getbands()) > 1:
-        raise ValueError(f"masks is a picture in mode {masks.mode}; expected one channel of class ids, as in L or P")
-    values = as_array(masks, "masks")  # of a palette image, these are the indices
-    shape = values.shape
-    if shape == (0,):
-        return np.zeros((0, 1, 1), bool)
-    if values.ndim == 4 and 1 in shape[:2]:  # a batch of one, or Mask R-CNN's channel axis
-        values = values[:, 0] if shape[1] == 1 else values[0]
-    if values.shape == (size.height, size.width, 1):
-        values = values[..., 0]
-    image_shape = size.height, size.width
-    is_channels_last = values.ndim == 3 and values.shape[:2] == image_shape and values.shape[1:] != image_shape
-    if values.ndim not in (2, 3) or 0 in values.shape[-2:] or is_channels_last:
-        raise ValueError(
-            f"masks has shape {shape}; expected those of one image, as (N, H, W), (N, 1, H, W) or (H, W)"
-            + (", so move the last axis to the front" if is_channels_last else "")
-        )
-    return values
-
-
-def as_label_map(values: Array, *, expected: bool) -> Array | None:
-    """`values` as a map of class ids, or None if they are masks. Unless a map is `expected`, two levels are a mask."""
-    if values.dtype.kind == "b" or (values.ndim == 3 and len(values) != 1):
-        return None
-    plane = values.reshape(values.shape[-2:])
-    if plane.dtype.kind == "f":  # resizing in torch leaves class ids as floats
-        is_whole = np.isfinite(plane).all() and (plane == np.rint(plane)).all()
-        if not is_whole or plane.min() < -1:
-            return None
-        plane = plane.astype(np.int64)
-        expected = expected and values.ndim == 2  # a stack of probabilities may happen to hold one mask
-    return None if not expected and _is_binary(plane) else plane
-
-
-def stack_layers(stack: Array, shown: Sequence[int], threshold: float | None, size: Size) -> Layers:
-    if stack.dtype.kind == "f" and threshold is None:
-        low, high = np.fmin.reduce(stack, axis=None, initial=0), np.fmax.reduce(stack, axis=None, initial=0)
-        are_probabilities = low >= -OVERSHOOT and high <= 1 + OVERSHOOT
-        threshold = 0.5 if are_probabilities else 0
-    regions = {
-        index: _binary_region(stack[index], size) if threshold is None else _soft_region(stack[index], threshold, size)
-        for index in shown
-    }
-    order = _largest_first({index: np.count_nonzero(region.pixels) for index, region in regions.items()})
-    depths = np.zeros(size[::-1], np.min_scalar_type(len(order)))
+def stack_layers(stack: Array, shown: Sequence[int], threshold: float | None, frame: Frame) -> Layers:
+    """The layers of the masks that are `shown`. Without a `threshold`, the masks are binary."""
+    if threshold is None:
+        regions = {index: _crop(_nearest(stack[index], frame).astype(bool, copy=False)) for index in shown}
+    else:
+        regions = {index: _soft_region(stack[index], threshold, frame) for index in shown}
+    order = _largest_first({index: int(np.count_nonzero(region.pixels)) for index, region in regions.items()})
+    depths = np.zeros(frame.image[::-1], np.min_scalar_type(len(order)))
     for depth, index in enumerate(order, 1):
         window, pixels = regions[index]
         np.maximum(depths[window], pixels * depths.dtype.type(depth), out=depths[window])
@@ -94,14 +49,14 @@ def stack_layers(stack: Array, shown: Sequence[int], threshold: float | None, si
 
 
 class LabelMap:
-    """A map of class ids, held as runs of equal pixels along its rows, which are few beside the pixels."""
+    """A map of class ids, run-length encoded along its rows, since there are far fewer runs than pixels."""
 
-    def __init__(self, plane: Array, size: Size) -> None:
-        self._plane = _nearest(plane, size)
+    def __init__(self, plane: Array, frame: Frame) -> None:
+        self._plane = _nearest(plane, frame)
         is_start = np.ones(self._plane.shape, bool)
         is_start[:, 1:] = self._plane[:, 1:] != self._plane[:, :-1]
         starts = np.flatnonzero(is_start)
-        self._rows, self._columns = np.divmod(starts, size.width)
+        self._rows, self._columns = np.divmod(starts, frame.image.width)
         self._lengths = np.diff(starts, append=self._plane.size)
         ids, self._run_classes = np.unique(self._plane[self._rows, self._columns], return_inverse=True)
         self.ids: list[int] = ids.tolist()
@@ -129,13 +84,8 @@ class LabelMap:
         return Layers(depths, order, region)
 
 
-def _largest_first(areas: dict[int, Any]) -> list[int]:
+def _largest_first(areas: dict[int, int]) -> list[int]:
     return sorted((index for index, area in areas.items() if area), key=lambda index: -areas[index])
-
-
-def _is_binary(values: Array) -> bool:
-    highest = values.max(initial=0)
-    return bool(highest in (0, 1, 255) and ((values == 0) | (values == highest)).all())
 
 
 def _crop(mask: Array) -> Region:
@@ -148,44 +98,34 @@ def _crop(mask: Array) -> Region:
     return Region(window, mask[window])
 
 
-def _nearest(plane: Array, size: Size) -> Array:
+def _nearest(plane: Array, frame: Frame) -> Array:
     """Each pixel of the image takes the value that lies under its centre."""
+    size, padded = frame.image, frame.padded
     if plane.shape == size[::-1]:
         return plane
-    rows = (2 * np.arange(size.height) + 1) * plane.shape[0] // (2 * size.height)
-    columns = (2 * np.arange(size.width) + 1) * plane.shape[1] // (2 * size.width)
+    rows = (2 * (frame.top + np.arange(size.height)) + 1) * plane.shape[0] // (2 * padded.height)
+    columns = (2 * (frame.left + np.arange(size.width)) + 1) * plane.shape[1] // (2 * padded.width)
     return np.asarray(plane.take(columns, axis=1).take(rows, axis=0))
 
 
-def _binary_region(mask: Array, size: Size) -> Region:
-    window, pixels = _crop(_nearest(mask, size))
-    if pixels.dtype.kind != "b" and not _is_binary(pixels):
-        raise ValueError(
-            f"a stack of integer masks holds 0 and 1, or 0 and 255, but one runs from {mask.min()} to {mask.max()}; "
-            "pass one label map of shape (H, W), or give threshold="
-        )
-    return Region(window, pixels.astype(bool, copy=False))
-
-
-def _soft_region(mask: Array, threshold: float, size: Size) -> Region:
-    """Resizing comes before the threshold, so that the edge is as smooth as the model meant it."""
+def _soft_region(mask: Array, threshold: float, frame: Frame) -> Region:
+    """Resize first and threshold afterwards, which gives a smooth edge."""
     coarse = _crop(mask > threshold)
-    if mask.shape == size[::-1] or not coarse.pixels.size:
+    if mask.shape == frame.image[::-1] or not coarse.pixels.size:
         return coarse
     # Only the pixels within one cell of the coarse mask can pass the threshold, so only they are computed.
-    rows, columns = coarse.window
-    height, width = mask.shape
-    x_zoom, y_zoom = size.width / width, size.height / height
-    left, right = _zoomed_with_margin(columns, x_zoom, size.width)
-    top, bottom = _zoomed_with_margin(rows, y_zoom, size.height)
-    source = (left / x_zoom, top / y_zoom, min(right / x_zoom, width), min(bottom / y_zoom, height))
+    rows = _pixels_near(coarse.window[0], frame.padded.height / mask.shape[0], frame.top, frame.image.height)
+    columns = _pixels_near(coarse.window[1], frame.padded.width / mask.shape[1], frame.left, frame.image.width)
+    if rows.start >= rows.stop or columns.start >= columns.stop:  # it lies in the padding
+        return _NOWHERE
     finite = np.nan_to_num(mask, nan=threshold - 1).astype(np.float64).clip(-1e30, 1e30).astype(np.float32)
-    resized = Image.fromarray(finite).resize((right - left, bottom - top), Image.Resampling.BILINEAR, source)
-    return Region((slice(top, bottom), slice(left, right)), np.asarray(resized) > threshold)
+    return Region(
+        (rows, columns), frame.resize(finite, (columns.start, rows.start, columns.stop, rows.stop)) > threshold
+    )
 
 
-def _zoomed_with_margin(cells: slice, zoom: float, side: int) -> tuple[int, int]:
-    """The first pixel of some cells and of one more on each side, and the pixel after their last."""
-    start = math.floor((cells.start - 1) * zoom)
-    stop = math.ceil((cells.stop + 1) * zoom)
-    return max(start, 0), min(stop, side)
+def _pixels_near(cells: slice, zoom: float, padding: int, side: int) -> slice:
+    """The image's pixels under some cells of a mask, and under one more cell on each side."""
+    start = math.floor((cells.start - 1) * zoom) - padding
+    stop = math.ceil((cells.stop + 1) * zoom) - padding
+    return slice(max(start, 0), min(stop, side))

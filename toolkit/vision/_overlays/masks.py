@@ -9,9 +9,11 @@ import numpy as np
 
 from toolkit._base.arguments import as_integer
 from toolkit.vision._inputs import PendingWarnings, as_result, is_collection, to_builtin
+from toolkit.vision._overlays.fit import read_fit
 from toolkit.vision._overlays.legend import Legend, labels_and_scores, read_legend, read_threshold
 from toolkit.vision._overlays.mask_labels import label_masks
-from toolkit.vision._overlays.mask_layers import LabelMap, Layers, as_label_map, read_masks, stack_layers
+from toolkit.vision._overlays.mask_layers import LabelMap, Layers, stack_layers
+from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, read_masks
 from toolkit.vision._pictures.canvas import (
     as_kind_of,
     from_palette,
@@ -59,6 +61,7 @@ def draw_masks(
     font_size: int | None = None,
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
+    fit: str | None = None,
 ) -> Any:  # the kind of image that came in, as in `draw_boxes`
     """Tint, outline and label masks on a copy of an image, with small masks over large ones.
 
@@ -71,13 +74,16 @@ def draw_masks(
     Args:
         image: As in `draw_boxes`, like every argument that is not listed here.
         masks: One mask or a stack, as booleans, probabilities or logits; one map of class ids, also as a PIL image or
-            a file; or a result dict with `masks`, or with `segmentation` and `segments_info`. Whatever its
-            resolution, it is stretched over the whole image.
+            a file; a result dict with `masks`, or with `segmentation` and `segments_info`; or SAM's list of records.
+            Any resolution is resized to the image's.
         labels: One for each mask of a stack, like `scores`. The classes of a label map are labelled by `names`.
         opacity: Of the tint, from 0 to 1. Outlines are opaque, and `width=0` leaves them out.
         ignore: A class id, or several, to leave clear. Negative ids in a label map always are.
-        threshold: The value above which a pixel is in its mask. By default 0.5 if all values lie within 0-1, and
-            otherwise 0.
+        threshold: The value above which a pixel is in its mask. By default 0.5 for values within 0-1, 127.5 for a
+            0/255 mask, and otherwise 0.
+        fit: How the image was made into the model's input, if the masks have another aspect ratio: `stretch`,
+            `letterbox` (padded on both sides) or `pad` (at the right and bottom). Without it they are stretched, with
+            a warning.
 
     Returns:
         The kind of image that `draw_boxes` returns.
@@ -95,10 +101,11 @@ def draw_masks(
         threshold = None if threshold is None else read_threshold("threshold", threshold)
         lettering = Lettering(font, text_size(canvas, font_size), pending)
 
-        result = as_result(masks, "masks", "segmentation")
+        result = as_result(_from_sam_records(masks), "masks", "segmentation")
         segments = result.get("segments_info")
         found = result.get("masks", result.get("segmentation"))
         values = read_masks([] if found is None and segments is not None else found, size)
+        frame = read_fit(fit, values, size, pending)
         if segments is not None:
             result = _segment_columns(segments)
         labels, scores = labels_and_scores(result, labels, scores)
@@ -106,14 +113,18 @@ def draw_masks(
             expects_classes = labels is None and scores is None and (names is not None or ignore is not None)
         else:
             expects_classes = values.ndim == 2
-        plane = as_label_map(values, expected=expects_classes) if threshold is None else None
+        plane = as_label_map(values, pending, expected=expects_classes) if threshold is None else None
 
         if plane is None:
             stack = values.reshape(-1, *values.shape[-2:])
             legend = read_legend(len(stack), "masks", labels, scores, names, colors, ignored)
-            layers = stack_layers(stack, legend.reaching(min_score), threshold, size)
+            if names is not None and labels is None and len(stack) > 1:
+                advice = "pass labels=, or for a semantic model's logits pass logits.argmax(0)"
+                pending.add("names", f"names was not used, since these {len(stack)} masks have no labels; {advice}")
+            threshold = default_threshold(stack, pending) if threshold is None else threshold
+            layers = stack_layers(stack, legend.reaching(min_score), threshold, frame)
         else:
-            label_map = LabelMap(plane, size)
+            label_map = LabelMap(plane, frame)
             if segments is None:
                 ids = [class_id for class_id in label_map.ids if class_id >= 0 and class_id not in ignored]
                 legend = _legend_of_classes(ids, labels, scores, names, colors)
@@ -125,6 +136,14 @@ def draw_masks(
         _paint_layers(canvas, layers, legend.colours, alpha, width, side_by_side=plane is not None)
         label_masks(canvas, layers, legend, lettering)
     return as_kind_of(image, canvas)
+
+
+def _from_sam_records(masks: MasksLike | ResultLike) -> object:
+    """The masks in a list from SAM's mask generator, which has a dict for each. Anything else is returned as it is."""
+    if not isinstance(masks, list):
+        return masks
+    are_records = all(isinstance(item, Mapping) and {"segmentation", "area"} <= item.keys() for item in masks)
+    return [item["segmentation"] for item in masks] if are_records else masks
 
 
 def _read_ignored(ignore: Any) -> set[int]:
@@ -139,7 +158,7 @@ def _segment_columns(segments: Sequence[Mapping[str, Any]]) -> dict[str, list[An
     """The `segments_info` of transformers' instance and panoptic post-processing, as a detector's result has it."""
     return {
         "ids": [int(segment["id"]) for segment in segments],
-        "labels": [segment.get("label_id") for segment in segments],
+        "labels": [segment.get("label_id", segment.get("category_id")) for segment in segments],
         "scores": [segment.get("score") for segment in segments],
     }
 

@@ -2,6 +2,7 @@
 
 import math
 
+from toolkit.vision._overlays.fit import has_aspect_of
 from toolkit.vision._types import Size
 
 # How many tokens a vision transformer may put before its patches, and what they then are.
@@ -15,7 +16,7 @@ _LEADING_TOKENS = {
 def patch_grid(count: int, size: Size) -> tuple[int, int]:
     """The one grid of `count` patches that suits the image, as rows and columns."""
     grids = _plausible_grids(count, size)
-    # A square number is taken at its word. Any other may suit the image by chance while it hides a class token.
+    # A square count is trusted. Any other may include a class token, and fit the image only by chance.
     if not _is_square(count):
         suspects = [
             (extra, grid)
@@ -42,13 +43,10 @@ def _plausible_grids(count: int, size: Size) -> list[tuple[int, int]]:
     """A model sees the image squashed to a square, or in its own proportions to within a patch on each side."""
     if count < 1:
         return []
-    aspect = size.width / size.height
     shapes = [(short, count // short) for short in range(1, math.isqrt(count) + 1) if count % short == 0]
-    if aspect < 1:
+    if size.width < size.height:
         shapes = [(long, short) for short, long in shapes]
-    return [
-        (rows, columns) for rows, columns in shapes if rows == columns or abs(columns - rows * aspect) < max(aspect, 1)
-    ]
+    return [(rows, columns) for rows, columns in shapes if rows == columns or has_aspect_of(rows, columns, size)]
 
 
 def _is_square(count: int) -> bool:

@@ -5,9 +5,11 @@ import numbers
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from toolkit.vision._inputs import one_for_each
-from toolkit.vision._paint import line
-from toolkit.vision._types import Colour, Label, Pixels, Rectangle, size_of
+from toolkit.vision._paint import lines
+from toolkit.vision._types import Colour, Label, Pixels, Rectangle, Segment, size_of
 from toolkit.vision._writing.lettering import Lettering, one_line
 from toolkit.vision._writing.placement import Placer
 
@@ -51,13 +53,18 @@ def draw_labels(
 
     # The highest score picks its spot first, and is written last, so that it lies on top if labels must overlap.
     labelled.sort(key=lambda i: -(scores[i] or 0))
-    placed = []
+    placed, leaders, leader_colours = [], [], []
     for i in labelled:
         text, width = _fitted_text(labels[i], scores[i], lettering, frame.width - 2 * margin)
         x, y = placer.place(anchors[i], width + 2 * margin, centred=i in centred)
         plate = (x, y, x + width + 2 * margin - 1, y + height - 1)
-        _tether(canvas, plate, anchors[i], (papers or inks)[i], max(1, lettering.size // 12))
+        if leader := _leader_line(plate, anchors[i]):
+            leaders.append(leader)
+            leader_colours.append((papers or inks)[i])
         placed.append((i, text, x, y))
+    if leaders:
+        thickness = max(1, lettering.size // 12)
+        lines(canvas, np.add(leaders, (thickness - 1) % 2 / 2), leader_colours, thickness)  # on whole pixels
     for i, text, x, y in reversed(placed):
         lettering.write(canvas, text, x, y, inks[i], papers[i] if papers else None, margin)
 
@@ -89,26 +96,26 @@ def _fitted_text(label: Label, score: float | None, lettering: Lettering, room: 
     return text, lettering.width(text)
 
 
-def _tether(canvas: Pixels, plate: Rectangle, anchor: Rectangle, colour: Colour, width: int) -> None:
-    """Join a label that had to move, away from its anchor or into it, to the anchor's outline."""
+def _leader_line(plate: Rectangle, anchor: Rectangle) -> Segment | None:
+    """The line from a label to its anchor's outline, if the label had to move away from the anchor or into it."""
     left, top, right, bottom = anchor
     plate_left, plate_top, plate_right, plate_bottom = plate
     touches_across = plate_left - 2 <= right and left <= plate_right + 2
     touches_down = plate_top - 1 <= bottom and top <= plate_bottom + 1
     if not (touches_across and touches_down):
         start = _closest_point(plate, (left + right) // 2, (top + bottom) // 2)
-        line(canvas, start, _closest_point(anchor, *start), colour, width)
-    elif left < plate_left and plate_right < right and top < plate_top and plate_bottom < bottom:
-        # Adrift in its own box, a label may lie on any other object that the box encloses.
+        return *start, *_closest_point(anchor, *start)
+    if left < plate_left and plate_right < right and top < plate_top and plate_bottom < bottom:
+        # In the middle of its box, a label could be taken for that of any object that the box encloses.
         x, y = (plate_left + plate_right) // 2, (plate_top + plate_bottom) // 2
         ways_out = [
-            ((plate_left, y), (left, y)),
-            ((plate_right, y), (right, y)),
-            ((x, plate_top), (x, top)),
-            ((x, plate_bottom), (x, bottom)),
+            (plate_left, y, left, y),
+            (plate_right, y, right, y),
+            (x, plate_top, x, top),
+            (x, plate_bottom, x, bottom),
         ]
-        start, end = min(ways_out, key=lambda way: math.dist(*way))
-        line(canvas, start, end, colour, width)
+        return min(ways_out, key=lambda way: math.dist(way[:2], way[2:]))
+    return None
 
 
 def _closest_point(rectangle: Rectangle, x: int, y: int) -> tuple[int, int]:
