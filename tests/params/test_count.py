@@ -214,3 +214,18 @@ def test_only_rank_0_prints(monkeypatch, capsys):
     params.pretty_print_trainable_parameters(model)
     assert params.summary(model) == 8
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_frozen_torchscript_is_flagged():
+    assert count_parameters(torch.jit.freeze(torch.jit.script(nn.Sequential(nn.Linear(3, 2)).eval()))).unknown == (
+        "constants",
+    )
+
+
+@pytest.mark.parametrize(("key", "setting"), [("expert_layers", "k"), ("routed_experts", "n_activated_experts")])
+def test_experts_under_other_names(key, setting):
+    block = nn.ModuleDict({key: nn.ModuleList(nn.Linear(3, 2) for _ in range(4))})
+    assert f"fully active, since no top_k was found: {key}" in str(count_parameters(block))
+    setattr(block, setting, 1)
+    assert (count_parameters(block).active, count_parameters(block).dense_experts) == (8, ())

@@ -121,6 +121,16 @@ def test_a_scaler_is_divided_out_once():
     assert late.total_norm == pytest.approx(nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-5)
 
 
+def test_a_scaler_that_has_unscaled_one_of_two_optimizers():
+    model, scaler = tiny_llama(), torch.amp.GradScaler("cpu")
+    optimizers = [torch.optim.SGD(part.parameters()) for part in (model.model, model.lm_head)]
+    scaler.scale(loss_of(model)).backward()
+    scaler.unscale_(optimizers[0])
+    between = gradient_report(model, scaler=scaler)
+    scaler.unscale_(optimizers[1])
+    assert between == gradient_report(model)
+
+
 def test_a_frozen_parameter_that_keeps_a_gradient_is_flagged():
     model = with_gradients(trained=torch.ones(4), stale=torch.zeros(2), clean=None)
     model["stale"].requires_grad = model["clean"].requires_grad = False

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from tests.support.models import tiny_llama
@@ -32,3 +33,20 @@ def test_a_bad_std(std):
 def test_a_weight_that_could_not_keep_its_values():
     with pytest.raises(UnsupportedModelError, match="before quantising, pruning or parametrizing"):
         nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)).apply(initializer_builder(0.02))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "qwen3_moe", "gpt_oss"])
+def test_every_weight_that_transformers_draws_is_drawn(family):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 8, "num_experts": 8}
+    config = transformers.AutoConfig.for_model(family, vocab_size=64, pad_token_id=None, **sizes)
+    model = transformers.AutoModel.from_config(config)
+    matrices = {name: p for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
+    model.apply(initializer_builder(1.0))
+    assert {name for name, weight in matrices.items() if not 0.8 < weight.std() < 1.2} == set()
+    assert not any(p.any() for name, p in model.named_parameters() if "bias" in name)
+
+
+def test_torchs_attention():
+    attention = nn.MultiheadAttention(64, 2).apply(initializer_builder(1.0))
+    assert attention.in_proj_weight.std().item() == pytest.approx(1, rel=0.05)

@@ -2,7 +2,8 @@
 
 Stages 1 and 2 leave the weight whole on every rank and spread the gradient. Stage 3 empties the weight too, and keeps
 a slice of it in `ds_tensor`. In all stages `.grad` is None, and the public way to a gradient is a collective for each
-tensor, so the shards here read the optimizer's own buffers.
+tensor, so the shards here read the optimizer's own buffers. AutoTP, DeepSpeed's tensor parallelism, slices plain
+tensors and records their whole shapes.
 
 Run on deepspeed 0.20.
 """
@@ -14,13 +15,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
-from toolkit._base.imports import is_instance
+from toolkit._base.imports import default_group, is_instance
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-PARAMETER_MARKS = frozenset({"ds_numel", "_hp_mapping"})
+PARAMETER_MARKS = frozenset({"ds_numel", "_hp_mapping", "tensor_model_parallel", "allreduce"})
 
 
 def is_engine(module: object) -> bool:
@@ -59,7 +60,7 @@ def scales_loss(optimizer: object) -> bool:
     return in_fp16 or autocasts_to_fp16 or bool(getattr(optimizer, "dynamic_loss_scale", False))
 
 
-def optimizer_of(model: Module) -> Any:
+def optimizer_of(model: Module) -> object:
     """The optimizer of an engine, or the ZeRO optimizer that has marked a bare model's parameters; else None."""
     if is_engine(model):
         return model.optimizer
@@ -76,7 +77,7 @@ def is_accelerate_wrapper(optimizer: object) -> bool:
     return is_instance(optimizer, "accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper")
 
 
-def original_groups(optimizers: Iterable[Any]) -> dict[int, list[Tensor]] | None:
+def original_groups(optimizers: Iterable[object]) -> dict[int, list[Tensor]] | None:
     """The model's parameters by the number of their group, if any of `optimizers` is DeepSpeed's; else None.
 
     DeepSpeed replaces the tensors in `param_groups` with flat float32 copies, or under ZeRO-3 with nothing.
@@ -112,12 +113,33 @@ def gathered(parameters: Iterable[Tensor | None]) -> contextlib.AbstractContextM
     return cast("contextlib.AbstractContextManager[object]", block)
 
 
-def zero_shard(parameter: Tensor) -> Zero2Shard | Zero3Shard | None:
+def find_shard(parameter: Tensor) -> PlainShard | Zero3Shard | None:
+    shard: PlainShard | Zero3Shard | None = None
     if hasattr(parameter, "ds_numel"):
-        return Zero3Shard(parameter)
-    if hasattr(parameter, "_hp_mapping"):
-        return Zero2Shard(parameter)
-    return None
+        shard = Zero3Shard(parameter)
+    elif hasattr(parameter, "_hp_mapping"):
+        shard = Zero2Shard(parameter)
+    whole_shape = _shape_before_autotp(parameter)
+    if whole_shape is not None:
+        shard = shard or PlainShard(parameter)
+        shard.shape = whole_shape
+    return shard
+
+
+def may_be_part(parameter: Tensor) -> bool:
+    """Whether tensor or expert parallelism may have put other parts of this weight, of unknown size, on other ranks.
+
+    DeepSpeed takes these marks from Megatron-LM.
+    """
+    is_sliced = getattr(parameter, "tensor_model_parallel", False) and _shape_before_autotp(parameter) is None
+    is_expert = getattr(parameter, "allreduce", True) is False and getattr(parameter, "group_name", "") != "ep_size_1"
+    group = default_group() if is_sliced or is_expert else None
+    return group is not None and group.size() > 1
+
+
+def _shape_before_autotp(parameter: Tensor) -> tuple[int, ...] | None:
+    shape = getattr(parameter, "ds_autotp_universal_checkpoint_meta", {}).get("original_shape")
+    return None if shape is None else tuple(shape)
 
 
 class Zero3Shard:
@@ -127,17 +149,17 @@ class Zero3Shard:
         self.parameter = parameter
         self.shape = tuple(getattr(parameter, "ds_shape", [parameter.ds_numel]))
 
-    def weight(self) -> Any:
-        part = getattr(self.parameter, "ds_tensor", None)
+    def weight(self) -> Tensor:
+        part: Tensor | None = getattr(self.parameter, "ds_tensor", None)
         if part is None:
-            return self.parameter
+            return cast("Tensor", self.parameter)
         if part.ndim == 0:  # the slice is on an NVMe drive, and this is a placeholder for it
             return part.new_empty(0)
         return self._unpadded(part)
 
-    def gradient(self) -> Any:
+    def gradient(self) -> Tensor | None:
         if not (hasattr(self.parameter, "_z3_optimizer") and self.parameter.requires_grad):
-            return self.parameter.grad
+            return cast("Tensor | None", self.parameter.grad)
         return self._unpadded(self.parameter._z3_optimizer.get_local_fp32_grad_for_param(self.parameter))
 
     def _unpadded(self, part: Tensor) -> Tensor:
@@ -147,22 +169,29 @@ class Zero3Shard:
         return part[: max(0, self.parameter.ds_numel - start)]
 
 
-class Zero2Shard:
-    """ZeRO-1 and ZeRO-2: every rank has the weight, and some have a fragment of its gradient."""
+class PlainShard:
+    """A parameter that is this rank's part itself."""
 
     def __init__(self, parameter: Any) -> None:
         self.parameter = parameter
         self.shape = tuple(parameter.shape)
 
-    def weight(self) -> Any:
-        return self.parameter
+    def weight(self) -> Tensor:
+        return cast("Tensor", self.parameter)
 
-    def gradient(self) -> Any:
+    def gradient(self) -> Tensor | None:
+        return self.weight().grad
+
+
+class Zero2Shard(PlainShard):
+    """ZeRO-1 and ZeRO-2: every rank has the weight, and some have a fragment of its gradient."""
+
+    def gradient(self) -> Tensor | None:
         mapping = self.parameter._hp_mapping
         if mapping is None:
             return None
         try:
-            fragment = mapping.get_lp_grad_fragment(self.parameter._index_in_param_group).flatten()
+            fragment: Tensor = mapping.get_lp_grad_fragment(self.parameter._index_in_param_group).flatten()
         except ValueError:  # DeepSpeed raises this at any time but between the backward pass and the step
             return None
         address = mapping.lp_fragment_address

@@ -83,7 +83,8 @@ class Inventory:
     tensors: list[Any]
     kinds: list[Entry]
     buffer_bytes: int = 0
-    idle: int = 0  # elements in the experts that one token does not visit
+    idle: int = 0  # elements in the experts that one token is not routed to
+    dense_experts: tuple[str, ...] = ()  # the modules of experts for which no `top_k` was found, so that none is idle
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -132,6 +133,7 @@ def entry_for(name: str, tensor: Tensor, shard: Shard | None = None) -> Entry:
     entry.shape = entry.shard.shape if entry.shard else tuple(tensor.shape)
     entry.numel = math.prod(entry.shape)
 
+    entry.unknown = deepspeed.may_be_part(tensor)
     local = entry.local_weight
     entry.local_bytes = stored_bytes(local)
     if local.numel():  # scale up what is here, since a quantised or sparse tensor is not as large as its dtype says
@@ -140,7 +142,7 @@ def entry_for(name: str, tensor: Tensor, shard: Shard | None = None) -> Entry:
         entry.bytes = entry.numel * tensor.element_size()
 
     if entry.shard is None:
-        entry.unknown = fsdp.is_flattened(tensor)  # the caller passed a module from inside the FSDP1 wrapper
+        entry.unknown |= fsdp.is_flattened(tensor)  # the caller passed a module from inside the FSDP1 wrapper
         is_plain = components(tensor)[0] is tensor
         entry.storage = storage_id(tensor) if is_plain else None
     return entry
@@ -158,7 +160,7 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 def _find_shard(tensor: Tensor) -> Shard | None:
-    shard = deepspeed.zero_shard(tensor)
+    shard = deepspeed.find_shard(tensor)
     if shard is None and is_dtensor(tensor):
         return DTensorShard(tensor)
     return shard

@@ -1,6 +1,6 @@
-"""The share of a mixture of experts that one token visits.
+"""The fraction of an MoE's experts that one token is routed to.
 
-torch has no type for one, so this goes by the names that transformers and the training frameworks agree on.
+torch has no type for an MoE, so this goes by the names that transformers and the training frameworks agree on.
 """
 
 from __future__ import annotations
@@ -15,29 +15,32 @@ from toolkit._backends.torch.nn import own_children, own_parameters
 if TYPE_CHECKING:
     from torch.nn import Module
 
-_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "n_experts")
 _CHOSEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts")
+_CHOSEN_KEYS += ("num_experts_per_token", "experts_per_token", "n_activated_experts", "num_active_experts")
 # A config's own `top_k` is a sampling setting, so that name counts on modules only.
-_CHOSEN_KEYS_OF_MODULES = ("top_k", "topk", *_CHOSEN_KEYS)
+_CHOSEN_KEYS_OF_MODULES = ("top_k", "topk", *_CHOSEN_KEYS, "k")
 
 
 def is_experts(key: str, module: Module) -> bool:
-    return key == "experts" or (type(module).__name__.endswith("Experts") and "shared" not in key)
+    kind = type(module).__name__
+    is_named_so = kind.endswith("Experts") or (kind in ("ModuleList", "ModuleDict") and "expert" in key)
+    return key == "experts" or (is_named_so and "shared" not in key)
 
 
 def experts_in(module: Module, ancestors: Sequence[Module] = ()) -> Iterator[tuple[Module, Module, Fraction]]:
-    """Each module of experts below `module`, between the block that holds it and its `visited_share`."""
+    """For each module of experts below `module`: the block that holds it, itself, and its `active_fraction`."""
     ancestors = [*ancestors, module]
     for key, child in own_children(module).items():
         if child is None or child in ancestors:
             continue
         if is_experts(key, child):
-            yield module, child, visited_share(child, ancestors)
+            yield module, child, active_fraction(child, ancestors)
         else:
             yield from experts_in(child, ancestors)
 
 
-def visited_share(experts: Module, ancestors: Sequence[Module]) -> Fraction:
+def active_fraction(experts: Module, ancestors: Sequence[Module]) -> Fraction:
     """Experts per token over experts; 1 where either cannot be found, as in a dense mixture."""
     import torch
 

@@ -9,7 +9,7 @@ import math
 from typing import TYPE_CHECKING
 
 from toolkit._backends.torch import ao
-from toolkit._backends.torch.nn import own_children, own_parameters
+from toolkit._backends.torch.nn import is_frozen_script, own_children, own_parameters
 from toolkit._base.imports import is_tensor
 from toolkit._inventory._declared import Shape, declared_expert_shapes, declared_shape
 from toolkit._inventory._layer import Layer
@@ -27,6 +27,8 @@ def flag_unexplained(layer: Layer) -> None:
     for key in ao.OPAQUE_KEYS.intersection(vars(layer.module)):
         if not layer.covers_children:
             _flag(layer, key)
+    if is_frozen_script(layer.module):
+        _flag(layer, "constants")
     # Any codes that are left belong to no declared shape, so nothing says how many weights they hold.
     for key, entry in layer.parameters.items():
         if may_be_packed(entry) and not entry.packed:

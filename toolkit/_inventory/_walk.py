@@ -22,7 +22,7 @@ from toolkit._base.imports import is_module, is_tensor
 from toolkit._inventory import _packing
 from toolkit._inventory._declared import DECLARING_KEYS, Shape
 from toolkit._inventory._entry import Entry, Inventory, entry_for, named_entry
-from toolkit._inventory._experts import is_experts, visited_share
+from toolkit._inventory._experts import is_experts, active_fraction
 from toolkit._inventory._layer import Layer
 from toolkit._inventory._storage import discount_overlaps
 from toolkit._inventory._unexplained import flag_unexplained
@@ -70,7 +70,8 @@ class _Walk:
         # By their place in those lists, the names that took the slow route, with what is equal for tied ones.
         self._identities: dict[int, Hashable] = {}
         self._buffers: dict[int, Entry] = {}
-        self._idle_shares: dict[range, Fraction] = {}  # by the places of each block's experts
+        self._idle_fractions: dict[range, Fraction] = {}  # by the places of each block's experts
+        self._dense_experts: list[str] = []
         self._ancestors: list[Module] = []
         self._in_experts = False
         # What the FSDP1 wrappers seen so far have flattened, by the id of the module that it came from.
@@ -111,17 +112,21 @@ class _Walk:
         buffers = list(self._buffers.values())
         discount_overlaps(buffers)
         idle = Fraction(0)
-        for places, share in self._idle_shares.items():
+        for places, fraction in self._idle_fractions.items():
             kinds = self._kinds[places.start : places.stop]
-            idle += share * sum([kind.numel for kind in kinds if kind.tied_to is None])
-        return Inventory(self._names, self._tensors, self._kinds, sum(entry.bytes for entry in buffers), round(idle))
+            idle += fraction * sum([kind.numel for kind in kinds if kind.tied_to is None])
+        buffer_bytes = sum(entry.bytes for entry in buffers)
+        return Inventory(self._names, self._tensors, self._kinds, buffer_bytes, round(idle), tuple(self._dense_experts))
 
     def _visit_experts(self, experts: Module, prefix: str) -> None:
         start = len(self._names)
         self._in_experts = True
         self.visit(experts, prefix)
         self._in_experts = False
-        self._idle_shares[range(start, len(self._names))] = 1 - visited_share(experts, self._ancestors)
+        active = active_fraction(experts, self._ancestors)
+        self._idle_fractions[range(start, len(self._names))] = 1 - active
+        if active == 1:
+            self._dense_experts.append(prefix.removesuffix("."))
 
     def _add_plain(self, parameters: Mapping[str, Any], prefix: str) -> bool:
         """Add a module's parameters if all are dense, unmarked floats, and say whether they were."""

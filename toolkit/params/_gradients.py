@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from toolkit._backends.deepspeed import loss_scale
-from toolkit._backends.torch.amp import has_unscaled
+from toolkit._backends.torch.amp import unscaled_parameters
+from toolkit._backends.torch.dtensor import shards_of_gathered
 from toolkit._base.imports import default_group, is_instance
 from toolkit._base.results import Result, TabularResult
 from toolkit._base.text import Table, abridge
@@ -108,7 +109,7 @@ def gradient_report(
     Args:
         model: The outermost module: under FSDP or DeepSpeed, the wrapper.
         group: The ranks that hold this model between them, which must all make the call. By default, all ranks.
-        scaler: The run's `GradScaler`. Its scale is divided out of the figures, unless `unscale_` has been called.
+        scaler: The run's `GradScaler`. Its scale is divided out of the figures, except where `unscale_` has done so.
 
     Returns:
         The report of the unsharded model, the same on every rank.
@@ -121,9 +122,7 @@ def gradient_report(
 
     found = inventory(model)
     check_scaler(scaler)
-    scale = loss_scale(model)  # DeepSpeed unscales inside its step, so a user has no `unscale_` to call first
-    if scaler is not None and not has_unscaled(scaler):
-        scale *= scaler.get_scale()
+    scale = _loss_scales(model, found, scaler)
     is_present, norms, lows, highs = measure_columns(_gradients_of(found), group or default_group())
     names = np.array(found.names, object)
     is_trainable = np.array([kind.trainable and kind.tied_to is None for kind in found.kinds], bool)
@@ -147,8 +146,18 @@ def gradient_report(
     )
 
 
+def _loss_scales(model: Module, found: Inventory, scaler: GradScaler | None) -> float | list[float]:
+    """What the gradients are still multiplied by. `unscale_` reaches only the parameters of one optimizer."""
+    scale = loss_scale(model)  # DeepSpeed unscales inside its step, so a user has no `unscale_` to call first
+    unscaled = None if scaler is None else unscaled_parameters(scaler)
+    if scaler is None or unscaled is None:
+        return scale
+    shards, scaled = shards_of_gathered(model), scale * scaler.get_scale()
+    return [scale if id(shards.get(id(tensor), tensor)) in unscaled else scaled for tensor in found.tensors]
+
+
 def _gradients_of(found: Inventory) -> Spread:
-    """A tied parameter has its gradient under its first name. No entry is made for a name, which would take longer."""
+    """A tied parameter has its gradient under its first name. This avoids `found.entries`, which is slow to build."""
 
     def local_part(index: int) -> Tensor | None:
         kind = found.kinds[index]

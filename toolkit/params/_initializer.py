@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from toolkit._backends.deepspeed import gathered
+from toolkit._backends.torch.nn import own_parameters
 from toolkit._base.arguments import check_number
-from toolkit._base.imports import is_dtensor
+from toolkit._base.imports import is_dtensor, is_instance
 from toolkit._inventory import inventory
 from toolkit.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed.tensor import DTensor
     from torch.nn import Module
 
 
 def initializer_builder(std: float) -> Callable[[Module], None]:
-    """A function for `model.apply`: normal(0, std) Linear and Embedding weights, and zero Linear biases.
+    """A function for `model.apply`: normal(0, std) weights and zero biases, in linear layers and embeddings.
 
     >>> import torch
     >>> model = torch.nn.Linear(3, 2).apply(initializer_builder(0.02))
@@ -27,7 +31,8 @@ def initializer_builder(std: float) -> Callable[[Module], None]:
         std: The standard deviation of the weights.
 
     Returns:
-        The function. It keeps an Embedding's padding row at zero, also when a head is tied to it, and raises
+        The function. It also covers GPT-2's `Conv1D`, `MultiheadAttention`, and an MoE's router and stacked experts.
+        It keeps an Embedding's padding row at zero, also when a head is tied to it, and raises
         `UnsupportedModelError` for a quantised, lazy or computed weight. Under ZeRO-3 applying it is a collective.
 
     Raises:
@@ -41,34 +46,49 @@ def initializer_builder(std: float) -> Callable[[Module], None]:
     padding_rows = WeakIdKeyDictionary()  # by weight, since a tied head is visited after its embedding
 
     def initialise(module: Module) -> None:
-        if not isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            return
-        entries = {entry.name: entry for entry in inventory(module).entries}
-        stored = entries.get("weight")
-        if stored is None or stored.packed or stored.unknown:
+        keys = _keys_to_initialise(module)
+        entries = {entry.name: entry for entry in inventory(module).entries} if keys else {}
+        if any(key not in entries or entries[key].packed or entries[key].unknown for key in keys):
             raise UnsupportedModelError(
                 f"the weight of this {type(module).__name__} is quantised, lazy or computed from other tensors; "
                 "initialise the model before quantising, pruning or parametrizing it, and after its first forward"
             )
-        weight = module.weight
-        bias = getattr(module, "bias", None)
-        if getattr(module, "padding_idx", None) is not None:
-            padding_rows[weight] = module.padding_idx
-        with gathered([weight, bias]), torch.no_grad():
-            weight.normal_(0, std)
-            if bias is not None:
-                bias.zero_()
-            if weight in padding_rows:
-                _zero_row(weight, padding_rows[weight])
+        tensors = {key: getattr(module, key) for key in keys}
+        if keys and getattr(module, "padding_idx", None) is not None:
+            padding_rows[module.weight] = module.padding_idx
+        with gathered(tensors.values()), torch.no_grad():
+            for key, tensor in tensors.items():
+                if "bias" in key:
+                    tensor.zero_()
+                else:
+                    tensor.normal_(0, std)
+                if tensor in padding_rows:
+                    _zero_row(tensor, padding_rows[tensor])
 
     return initialise
 
 
-def _zero_row(weight: Any, row: int) -> None:
+def _keys_to_initialise(module: Module) -> list[str]:
+    """The names of a module's weights and biases, if it is an embedding or does the work of linear layers."""
+    from torch import nn
+
+    keys = [key for key, tensor in own_parameters(module).items() if tensor is not None]
+    if isinstance(module, nn.Linear | nn.Embedding) or is_instance(module, "transformers.pytorch_utils", "Conv1D"):
+        return ["weight", "bias"] if "bias" in keys else ["weight"]
+    if isinstance(module, nn.MultiheadAttention):
+        return [key for key in keys if "proj" in key]
+    if not keys or not re.search(r"(Experts|ExpertGLU|Router|MoEGate|MoeGate)$", type(module).__name__):
+        return []
+    matrices = {entry.name for entry in inventory(module).entries if len(entry.shape) > 1}  # ZeRO-3 hides the shapes
+    return [key for key in keys if key in matrices or key == "bias"]
+
+
+def _zero_row(weight: Tensor, row: int) -> None:
     import torch
 
     # Indexing a sharded DTensor gives a copy, so assigning to the row would be lost. A mask works on both kinds.
     mask = (torch.arange(len(weight), device=weight.device) == row).unsqueeze(1)
     if is_dtensor(weight):
-        mask = type(weight).from_local(mask, weight.device_mesh)
+        sharded = cast("DTensor", weight)
+        mask = sharded.from_local(mask, sharded.device_mesh)
     weight.mul_(~mask)  # torch 2.6 cannot shard masked_fill_

@@ -41,6 +41,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_frozen_script(module: Module) -> bool:
+    """Whether `torch.jit.freeze` has turned this module's parameters into constants. It also deletes `training`."""
+    return "_c" in vars(module) and not hasattr(module, "training")
+
+
 def forward_hooks(module: Module) -> list[object]:
     """The user's hooks that run before and after a module's forward."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from toolkit._base.results import TabularResult
-from toolkit._base.text import Table, format_bytes, print_lines
+from toolkit._base.text import Table, abridge, format_bytes, print_lines
 from toolkit.distributed import get_rank
+from toolkit.params._patterns import fold
 from toolkit.params._sources import ModelLike, built_if_config, described, inventory_of, unknown_notice
 from toolkit.params._structure.training_state import training_state_prefixes
 
@@ -33,9 +34,11 @@ class ParameterCount(TabularResult):
     by_dtype: dict[str, int]
     """Elements by the type that they are stored in, such as `"bfloat16"` or `"nf4"`, largest first."""
     unknown: tuple[str, ...]
-    """Weights whose true size cannot be told, counted as stored: lazy ones, and those in an unrecognised format."""
+    """Weights whose true size cannot be told, counted as stored: lazy, in an unknown format, or split over ranks."""
     training_state: tuple[tuple[str, int], ...] = ()
-    """What a training checkpoint holds beside the model, and the rest leaves out: each group's name and elements."""
+    """The name and size of each other group of tensors in a checkpoint, such as the optimizer's. None is counted."""
+    dense_experts: tuple[str, ...] = ()
+    """Modules of experts that are counted as fully active, because no `top_k` below their number was found."""
 
     @property
     def frozen(self) -> int:
@@ -54,6 +57,8 @@ class ParameterCount(TabularResult):
         if self.buffer_bytes:
             memory += f", and {format_bytes(self.buffer_bytes)} of buffers"
         beside = [f"not counted: {elements:,} values of {group}" for group, elements in self.training_state]
+        if self.dense_experts:
+            beside.append(f"counted as fully active, since no top_k was found: {abridge(fold(self.dense_experts), 4)}")
         return Table(["", "parameters", "share"], rows, "<>>", below=[memory, *beside, *unknown_notice(self.unknown)])
 
 
@@ -104,6 +109,7 @@ def count_parameters(model: ModelLike) -> ParameterCount:
         by_dtype=dict(Counter(by_dtype).most_common()),
         unknown=found.unknown,
         training_state=tuple(training_state.items()),
+        dense_experts=found.dense_experts,
     )
 
 
