@@ -4,7 +4,7 @@ import warnings
 import numpy as np
 import pytest
 
-from toolkit.vision._writing import fonts as _fonts
+from toolkit.vision._text import fonts as _fonts
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from PIL import Image, ImageCms
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import draw_boxes
 from toolkit.vision._paint import lines
-from toolkit.vision._writing.labels import _leader_line
+from toolkit.vision._text.labels import _leader_line
 
 BOXES = [[10, 30, 60, 80], [100, 30, 180, 90]]
 RESULT = {"boxes": torch.tensor(BOXES), "labels": torch.tensor([1, 0]), "scores": torch.tensor([0.9, 0.25])}

@@ -9,9 +9,9 @@ from PIL import Image
 
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import image_grid, to_pil
+from toolkit.vision._grids import grid as _grid
 from toolkit.vision._inputs import PendingWarnings
-from toolkit.vision._sheets import grid as _grid
-from toolkit.vision._writing.lettering import Lettering
+from toolkit.vision._text.renderer import TextRenderer
 
 
 @pytest.mark.parametrize(
@@ -118,11 +118,11 @@ def test_what_a_caption_says(given, written):
 
 @given(st.text("aW. \n", max_size=60), st.integers(20, 200))
 def test_wrapping_fits_and_loses_text_only_to_an_ellipsis(text, width):
-    lettering = Lettering(None, 12, PendingWarnings())
-    lines = lettering.wrap(text, width)
+    renderer = TextRenderer(None, 12, PendingWarnings())
+    lines = renderer.wrap(text, width)
     kept, whole = "".join("".join(lines).split()), "".join(text.split())
     assert len(lines) <= 3
-    assert all(lettering.width(line) <= width for line in lines)
+    assert all(renderer.width(line) <= width for line in lines)
     assert kept == whole or (kept.endswith("…") and whole.startswith(kept[:-1]))
 
 

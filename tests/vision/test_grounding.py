@@ -108,6 +108,9 @@ def test_another_dialects_text_is_never_passed_over(dialect):
         ("internvl", "Find <ref>goat</ref>,<ref>barn</ref> here.\nAssistant: goat[[1, 2, 3, 4]]", ["goat"]),
         ("internvl", "Find <ref>goat</ref>,<ref>barn</ref> here.\nAssistant: [[1, 2, 3, 4]]", [None]),
         ("internvl", "1. **goat**: [[1, 2, 3, 4]]\n2. red barn <box>[[1, 2, 3, 4]]</box>", ["goat", "red barn"]),
+        ("internvl", "<ref>cat</ref>在[[1, 2, 3, 4]]\rfence[[1, 2, 3, 4]]", ["cat", "fence"]),
+        ("qwen3-vl", 'The label: see below\n{"bbox_2d": [1,2,3,4]}', [None]),
+        ("qwen3-vl", '{"bbox_2d": [1,2,3,4], "label": "sign "STOP", red" // note\n}', ['sign "STOP", red']),
         ("internvl", "I see no <ref>barn</ref>. The goat is at [[1, 2, 3, 4]]", [None]),
         (
             "qwen3-vl",
@@ -227,8 +230,9 @@ def test_other_ways_to_write_a_point(dialect, text, label):
     assert (found.points, found.point_labels, found.problems) == ([[500, 250]], [label], [])
 
 
-def test_a_label_under_an_unknown_key_is_a_problem():
-    found = parse('[{"bbox_2d": [1, 2, 3, 4], "animal": "cat"}]', "qwen3-vl")
+@pytest.mark.parametrize("text", ['{BOX, "animal": "cat"}', '{"caption": "A street", "animal": [{BOX}]}'])
+def test_a_label_under_an_unknown_key_is_a_problem(text):
+    found = parse(text.replace("BOX", '"bbox_2d": [1, 2, 3, 4]'), "qwen3-vl")
     assert found.labels == [None]
     assert "'animal'" in found.problems[0]
 

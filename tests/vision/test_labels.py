@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw, ImageFont, features
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import _paint, draw_boxes
 from toolkit.vision._cache import ArrayCache
-from toolkit.vision._writing import fonts as _fonts
-from toolkit.vision._writing import lettering as _lettering
-from toolkit.vision._writing.placement import Placer
+from toolkit.vision._text import fonts as _fonts
+from toolkit.vision._text import renderer as _renderer
+from toolkit.vision._text.placement import Placer
 
 BOX = (20, 50, 120, 90)
 
@@ -232,7 +232,7 @@ def test_cached_words_are_what_drawing_afresh_gives(monkeypatch):
     draw()
     cached = draw()
     for name in ("_mask", "_tile"):
-        monkeypatch.setattr(_lettering, name, ArrayCache(getattr(_lettering, name)._function, limit=0))
+        monkeypatch.setattr(_renderer, name, ArrayCache(getattr(_renderer, name)._function, limit=0))
     for ours, afresh in zip(cached, draw(), strict=True):
         np.testing.assert_array_equal(ours, afresh)
 

@@ -12,7 +12,7 @@ from matplotlib.font_manager import findfont, get_font
 
 from tests.vision.looking import blank
 from toolkit.vision import show
-from toolkit.vision._writing import fonts as _fonts
+from toolkit.vision._text import fonts as _fonts
 
 
 @pytest.fixture(autouse=True)

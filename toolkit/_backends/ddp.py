@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from toolkit._base.imports import default_group
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn.parallel import DistributedDataParallel
+
+    from toolkit._backends.torch.dispatch import Args, Function, Kwargs
 
 
 def wrappers_of(tensors: Iterable[Tensor]) -> list[DistributedDataParallel]:
@@ -44,7 +46,9 @@ def averaged_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
     class WithoutMemory(TorchDispatchMode):
         """The only way to list the buckets also makes a zeroed copy of each, which is as large as the gradients."""
 
-        def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        def __torch_dispatch__(
+            self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+        ) -> object:
             if func is torch.ops.aten.zeros_like.default:
                 return args[0].new_zeros(()).expand(args[0].shape)
             return func(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""Where quantisers keep what a stored weight does not say of itself.
+"""Where each quantiser keeps the original shape, the dtype and the scales of a packed weight.
 
 Run on bitsandbytes 0.50, torchao 0.18, hqq 0.2.8, diffusers 0.43, and transformers 4.57 and 5.27. The objects of
 Triton's MXFP4 kernels need a GPU, so they are read as transformers' own code reads them.
@@ -7,7 +7,7 @@ Triton's MXFP4 kernels need a GPU, so they are read as transformers' own code re
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from toolkit._base.imports import is_tensor
 
@@ -75,7 +75,7 @@ def hqq_state(module: Module) -> QuantState | None:
 
 
 def torchao_format(weight: Tensor) -> str | None:
-    """The name of a format whose codes are stored as integers, but are none."""
+    """The name of a floating-point format, such as nf4, whose codes are stored in an integer tensor."""
     element = str(getattr(weight, "elem_dtype", ""))  # of an MXTensor
     if "float4" in element or element.startswith("fp6"):
         return "mxfp4" if "float4" in element else "mxfp6"
@@ -91,6 +91,6 @@ def triton_weight(module: Module, key: str) -> TritonWeight | None:
     return TritonWeight(codes, [] if scales is None else [scales])
 
 
-def _triton_data(value: Any) -> Tensor | None:
+def _triton_data(value: object) -> Tensor | None:
     data = value if is_tensor(value) else getattr(getattr(value, "storage", None), "data", None)
     return data if is_tensor(data) and data.element_size() == 1 else None

@@ -1,4 +1,4 @@
-"""Seeing through the modules that only wrap a model: DDP, DataParallel, FSDP1, DeepSpeed, compilation, checkpointing.
+"""Unwrapping the modules that only wrap a model: DDP, DataParallel, FSDP1, DeepSpeed, compilation, checkpointing.
 
 Each keeps the real module as a child under a key of its own, which then shows up in every parameter's name.
 
@@ -8,7 +8,7 @@ Run on torch 2.6, 2.13 and 2.14, and deepspeed 0.20.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from toolkit._base.imports import is_instance
 
@@ -63,7 +63,7 @@ def modules_by_prefix(
             yield from modules_by_prefix(child, child_prefix(module, prefix, key), stop_at)
 
 
-def optimizer_layers(optimizer: object) -> list[Any]:
+def optimizer_layers(optimizer: object) -> list[object]:
     """An optimizer and those inside it, outermost first. Accelerate, Lightning and DeepSpeed all wrap in this way."""
     layers = [optimizer]
     while (inner := getattr(layers[-1], "optimizer", None)) is not None and inner not in layers:

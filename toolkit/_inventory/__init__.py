@@ -1,7 +1,7 @@
 """One walk over a model that describes every parameter, however it is wrapped, sharded or packed.
 
-The walk reads metadata only, so one rank can take it alone. A way of sharding is a `Shard` class in `_backends`, which
-`_entry` asks for; a way of packing is a row or a function in `_packing`, and `_unexplained` flags all the others.
+The walk reads metadata only, so it is safe on one rank alone. Each kind of sharding is a `Shard` class in `_backends`.
+Each quantised format is a row or a function in `_packing`, and `_unexplained` flags the formats that are not there.
 """
 
 from toolkit._inventory._entry import Entry, Inventory, entry_for

@@ -1,4 +1,4 @@
-"""The shapes that layers say their weights have, whatever they store."""
+"""The weight shapes that layers declare in attributes such as `in_features`, whatever they store."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class Entry:
         self.dtype = dtype
         self.packed = True
 
-    def charge(self, size: int) -> None:
+    def add_bytes(self, size: int) -> None:
         """Add bytes that every rank holds, such as those of scales."""
         self.bytes += size
         self.local_bytes += size
@@ -76,11 +76,11 @@ class Inventory:
     """A model's parameters. The three lists have an item for each name, in the model's order.
 
     Most parameters are plain, and differ only in name from many others. Those share one nameless entry in `kinds`,
-    which is enough for a count or a table, and spares the garbage collector an object for each. `entries` makes them.
+    which is enough for a count or a table and saves an object for each. `entries` builds the named ones on demand.
     """
 
     names: list[str]
-    tensors: list[Any]
+    tensors: list[Tensor]
     kinds: list[Entry]
     buffer_bytes: int = 0
     idle: int = 0  # elements in the experts that one token is not routed to
@@ -115,7 +115,7 @@ class Inventory:
 
 
 def named_entry(kind: Entry, name: str, tensor: Tensor) -> Entry:
-    """`kind` if it is a parameter's own entry already, and else a copy of it for this one."""
+    """A named copy of a shared `kind`, or `kind` itself if it already belongs to one parameter."""
     if kind.tensor is not None:
         return kind
     return Entry(name, tensor, kind.shape, kind.numel, kind.dtype, kind.bytes, kind.local_bytes, kind.trainable)

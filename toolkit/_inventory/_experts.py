@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "n_experts")
-_CHOSEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts")
-_CHOSEN_KEYS += ("num_experts_per_token", "experts_per_token", "n_activated_experts", "num_active_experts")
+_PER_TOKEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "n_activated_experts")
+_CHOSEN_KEYS = (*_PER_TOKEN_KEYS, "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts")
 # A config's own `top_k` is a sampling setting, so that name counts on modules only.
 _CHOSEN_KEYS_OF_MODULES = ("top_k", "topk", *_CHOSEN_KEYS, "k")
 

@@ -1,4 +1,4 @@
-"""What one module holds directly, while its quantised weights are being told from their scales."""
+"""One module's own tensors, while its quantised weights are being separated from their scales."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from toolkit._inventory._entry import Entry, empty_entry, entry_for
 if TYPE_CHECKING:
     from torch.nn import Module
 
-# The names that quantisers give to companions: the tensors that say how to read a weight's codes.
+# A weight's companions are the tensors that dequantise it, such as scales, zero points and codebooks.
 _COMPANION = re.compile(r"scale|zero|codebook|hadamard|^tables|^weight_(sf|shape)|g_idx$|^qbiases$|permutation$")
 
 
@@ -54,7 +54,7 @@ class Layer:
         """Add a weight of `size` bytes that is kept in no tensor of the module's. The caller gives it a shape."""
         entry = empty_entry(self.prefix + key, self.module, dtype)
         entry.packed = True
-        entry.charge(size)
+        entry.add_bytes(size)
         self.parameters[key] = entry
         return entry
 
@@ -63,7 +63,7 @@ class Layer:
         return [key for key in self.tensors if key.startswith(start) and _COMPANION.search(key)]
 
     def absorb(self, weight: Entry, keys: list[str]) -> None:
-        """Remove whichever of `keys` the layer has, and charge their bytes to `weight`, which they show is packed."""
+        """Remove the tensors in `keys`, add their bytes to `weight`, and mark it as packed if there were any."""
         for key, companion in self.tensors.items():
             if key in keys and companion is not weight:
                 del (self.parameters if key in self.parameters else self.buffers)[key]

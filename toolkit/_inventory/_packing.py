@@ -1,8 +1,8 @@
-"""What the tensors of the quantisers that we know stand for.
+"""Recovering the true shape and dtype of weights in the known quantised formats.
 
 A quantised weight is stored as codes, often several to an element, with companions such as scales. Each function in
-`PACKINGS` gets a layer as it is stored. It gives a packed weight its true shape and charges it the bytes of its
-companions, which are then no entries of their own. What none of them explains is flagged in `_unexplained`.
+`PACKINGS` gets a layer as it is stored. It gives a packed weight its true shape and adds to it the bytes of its
+companions, which then stop being entries of their own. What none of them explains is flagged in `_unexplained`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _FP4_BY_GROUP_SIZE = {16: "nvfp4", 32: "mxfp4"}
 
 class _Format(NamedTuple):
     codes: str  # the attribute that holds them
-    sign: str  # an attribute that tells this format from others with the same `codes`
+    marker: str  # an attribute that tells this format from others with the same `codes`
     dtype: str | None = None  # None: named after the bits that a weight takes, as `int4` is
 
 
@@ -75,7 +75,7 @@ def _bitsandbytes_8bit(layer: Layer) -> None:
     scales = quantisers.bitsandbytes_8bit_scales(layer.module, weight.tensor)
     if scales is not None:
         weight.packed = True
-        weight.charge(stored_bytes(scales))
+        weight.add_bytes(stored_bytes(scales))
 
 
 def _hqq(layer: Layer) -> None:
@@ -113,9 +113,9 @@ def _tensor_subclasses(layer: Layer) -> None:
 def _one_matrix(layer: Layer) -> None:
     """The layers in `_FORMATS`, which keep codes, companions and bias side by side, often as buffers."""
     tensors = layer.tensors
-    for key, sign, dtype in _FORMATS:
+    for key, marker, dtype in _FORMATS:
         codes = tensors.get(key)
-        if codes is None or codes.packed or not codes.numel or not layer.has(sign):
+        if codes is None or codes.packed or not codes.numel or not layer.has(marker):
             continue
         awaits_codes = dtype is not None and key in layer.buffers  # a placeholder of floats, until it is loaded
         if not (is_codes(codes) or awaits_codes):
@@ -156,7 +156,7 @@ def _dtype_by_size(codes: Entry, shape: Shape, companions: list[Entry]) -> str |
 
 def _stacked_experts(layer: Layer) -> None:
     """Experts in MXFP4 or GGUF. Once MXFP4 is loaded, its codes are objects of Triton's and no parameters."""
-    dtype = next((dtype for sign, dtype in _EXPERT_FORMATS.items() if layer.has(sign)), None)
+    dtype = next((dtype for marker, dtype in _EXPERT_FORMATS.items() if layer.has(marker)), None)
     if dtype is None:
         return
     for key, shape in declared_expert_shapes(layer.module).items():
@@ -172,7 +172,7 @@ def _stacked_experts(layer: Layer) -> None:
         else:
             codes.unpack(shape, dtype)
         if loaded is not None:
-            codes.charge(sum(map(stored_bytes, loaded.scales)))
+            codes.add_bytes(sum(map(stored_bytes, loaded.scales)))
         layer.absorb(codes, layer.companions(f"{key}_"))
 
 
@@ -209,4 +209,4 @@ MODULE_MARKS = quantisers.MODULE_MARKS | ao.MODULE_MARKS | {"quantization_scheme
 
 def _unpack_with_state(entry: Entry, state: quantisers.QuantState) -> None:
     entry.unpack(state.shape, state.dtype)
-    entry.charge(sum(map(stored_bytes, state.scales)))
+    entry.add_bytes(sum(map(stored_bytes, state.scales)))

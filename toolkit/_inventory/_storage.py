@@ -19,7 +19,7 @@ def view_key(tensor: Tensor) -> tuple[object, ...]:
 
 
 def discount_overlaps(entries: list[Entry]) -> None:
-    """Where entries view one storage, leave each only the bytes that no other has been charged."""
+    """Where entries view one storage, count each byte for only one of them."""
     storages = [entry.storage for entry in entries if entry.storage is not None]
     if len(set(storages)) == len(storages):
         return
@@ -29,11 +29,11 @@ def discount_overlaps(entries: list[Entry]) -> None:
             views_by_storage[entry.storage].append(entry)
     for views in views_by_storage.values():
         if len(views) > 1:
-            _charge_once(views)
+            _count_once(views)
 
 
-def _charge_once(views: list[Entry]) -> None:
-    """Sweep a storage from its start, and charge each view what it adds to the union of those before it.
+def _count_once(views: list[Entry]) -> None:
+    """Sweep a storage from its start, and count for each view what it adds to the union of those before it.
 
     Two sums bound that union: the sizes of the distinct views, which is too high where they overlap, and the bytes
     that they span, which is too high where their strides leave gaps. The smaller is taken.

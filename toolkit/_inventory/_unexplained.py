@@ -1,6 +1,7 @@
-"""The rule for every format that `_packing` does not know: what a layer stores must explain the shape it declares.
+"""Detecting quantised formats that `_packing` does not know.
 
-Where it does not, the layer's weights are counted as stored and flagged as `unknown`.
+A layer declares a shape, in attributes such as `in_features`. If its tensors do not add up to that shape, they are
+counted as stored and flagged as `unknown`. A packed layer that declares no shape is caught only by its integer dtype.
 """
 
 from __future__ import annotations

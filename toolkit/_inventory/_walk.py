@@ -1,8 +1,8 @@
 """The walk over a module and its children.
 
 Each module's own tensors are added by one of two routes. `_add_any` asks every back end and quantiser about them.
-`_add_plain` is many times faster for a module that bears none of their marks, as most do. It makes no object for a
-tensor, since in a process that has imported transformers the garbage collector's passes would cost more than the walk.
+`_add_plain` is many times faster for a module that has none of their marker attributes, as most do. It creates no
+object per tensor, because once transformers is imported, garbage collection would cost more than the walk itself.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import fsdp
@@ -22,13 +22,14 @@ from toolkit._base.imports import is_module, is_tensor
 from toolkit._inventory import _packing
 from toolkit._inventory._declared import DECLARING_KEYS, Shape
 from toolkit._inventory._entry import Entry, Inventory, entry_for, named_entry
-from toolkit._inventory._experts import is_experts, active_fraction
+from toolkit._inventory._experts import active_fraction, is_experts
 from toolkit._inventory._layer import Layer
 from toolkit._inventory._storage import discount_overlaps
 from toolkit._inventory._unexplained import flag_unexplained
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
     from torch.nn import Module
 
 # Attributes that other libraries set on a parameter or a module when there is more to it than torch shows.
@@ -64,13 +65,13 @@ class _Walk:
 
         # These four have an item for each name.
         self._names: list[str] = []
-        self._tensors: list[Any] = []
+        self._tensors: list[Tensor] = []
         self._kinds: list[Entry] = []
         self._storages: list[int | None] = []
-        # By their place in those lists, the names that took the slow route, with what is equal for tied ones.
+        # For each name that took the slow route, by its index in those lists: a key that is equal for tied names.
         self._identities: dict[int, Hashable] = {}
         self._buffers: dict[int, Entry] = {}
-        self._idle_fractions: dict[range, Fraction] = {}  # by the places of each block's experts
+        self._idle_fractions: dict[range, Fraction] = {}  # by the indices of each block's experts
         self._dense_experts: list[str] = []
         self._ancestors: list[Module] = []
         self._in_experts = False
@@ -99,7 +100,7 @@ class _Walk:
         for key, child in children.items():
             if child is None or child in self._ancestors:
                 continue
-            only_wraps = key in WRAPPER_KEYS and is_wrapper(module, key)  # the first test spares most children a call
+            only_wraps = key in WRAPPER_KEYS and is_wrapper(module, key)  # the first test saves most children a call
             child_prefix = prefix if only_wraps else f"{prefix}{key}."
             if is_experts(key, child) and not self._in_experts:
                 self._visit_experts(child, child_prefix)
@@ -112,8 +113,8 @@ class _Walk:
         buffers = list(self._buffers.values())
         discount_overlaps(buffers)
         idle = Fraction(0)
-        for places, fraction in self._idle_fractions.items():
-            kinds = self._kinds[places.start : places.stop]
+        for indices, fraction in self._idle_fractions.items():
+            kinds = self._kinds[indices.start : indices.stop]
             idle += fraction * sum([kind.numel for kind in kinds if kind.tied_to is None])
         buffer_bytes = sum(entry.bytes for entry in buffers)
         return Inventory(self._names, self._tensors, self._kinds, buffer_bytes, round(idle), tuple(self._dense_experts))
@@ -128,7 +129,7 @@ class _Walk:
         if active == 1:
             self._dense_experts.append(prefix.removesuffix("."))
 
-    def _add_plain(self, parameters: Mapping[str, Any], prefix: str) -> bool:
+    def _add_plain(self, parameters: Mapping[str, Tensor | None], prefix: str) -> bool:
         """Add a module's parameters if all are dense, unmarked floats, and say whether they were."""
         start = len(self._names)
         for key, tensor in parameters.items():
@@ -184,20 +185,20 @@ class _Walk:
         return layer
 
     def _find_ties(self) -> None:
-        """Mark each later name of a parameter, and charge once the memory that several parameters view."""
+        """Mark each later name of a parameter, and count shared storage once."""
         identities = self._identities
         if len(set(self._storages)) < len(self._storages):
             uses = Counter(self._storages)
-            for place, storage in enumerate(self._storages):
-                if uses[storage] > 1 and place not in identities:
-                    entry = named_entry(self._kinds[place], self._names[place], self._tensors[place])
+            for index, storage in enumerate(self._storages):
+                if uses[storage] > 1 and index not in identities:
+                    entry = named_entry(self._kinds[index], self._names[index], self._tensors[index])
                     entry.storage = storage
-                    self._kinds[place] = entry
-                    identities[place] = id(entry.tensor)
+                    self._kinds[index] = entry
+                    identities[index] = id(entry.tensor)
         originals: dict[Hashable, Entry] = {}
-        for place in sorted(identities):
-            entry = self._kinds[place]
-            original = originals.setdefault(identities[place], entry)
+        for index in sorted(identities):
+            entry = self._kinds[index]
+            original = originals.setdefault(identities[index], entry)
             if original is not entry:
                 entry.tied_to = original
         discount_overlaps(list(originals.values()))

@@ -1,14 +1,19 @@
 """`GradientMonitor` for Lightning."""
 
+from __future__ import annotations
+
 import functools
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from toolkit._base.arguments import check_factor, check_integer
 from toolkit.lightning._callback import Callback
 from toolkit.params import GradientMonitor
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
 
 
 class GradientCallback(Callback):
@@ -34,32 +39,35 @@ class GradientCallback(Callback):
         self._monitors: list[GradientMonitor] = []
         self._loss: torch.Tensor | None = None  # summed over the batches of the step
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
+        model = pl_module if trainer.strategy.model is None else trainer.strategy.model
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._monitors = [
-            GradientMonitor(trainer.strategy.model, scaler=scaler, spike=self._spike, patience=self._patience)
+            GradientMonitor(model, scaler=scaler, spike=self._spike, patience=self._patience)
             for _ in trainer.optimizers
         ]
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         # Under manual optimization `training_step` steps the optimizers, so it must never be run a second time.
         if pl_module.automatic_optimization:
             for monitor in self._monitors:
                 monitor.remember(functools.partial(_compute_loss, trainer, pl_module), batch, batch_idx)
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
         loss, self._loss = self._loss, None
         number = trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else 0
         self._monitors[number].check(loss, step=trainer.global_step + 1)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -68,7 +76,7 @@ class GradientCallback(Callback):
             self._monitors.pop().close()
 
 
-def _compute_loss(trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> Any:
+def _compute_loss(trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> object:
     parameters = inspect.signature(pl_module.training_step).parameters.values()
     takes_index = len(parameters) > 1 or any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     with trainer.precision_plugin.train_step_context():

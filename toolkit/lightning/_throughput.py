@@ -1,13 +1,18 @@
 """Throughput and utilisation in Lightning's loggers."""
 
+from __future__ import annotations
+
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from toolkit._base.arguments import check_integer, check_number
 from toolkit.flops import ThroughputMeter
 from toolkit.lightning._callback import Callback
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
 
 
 class ThroughputCallback(Callback):
@@ -34,17 +39,19 @@ class ThroughputCallback(Callback):
         self._pause = contextlib.ExitStack()
         self._last_step = 0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         self._meter = ThroughputMeter.for_model(pl_module, peak=self._peak, window=self._window)
         self._last_step = trainer.global_step
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._pause.close()
         if self._meter is not None:
             self._meter.record(batch)  # `training_step` need not call the module's `forward`
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         if self._meter is None or trainer.global_step == self._last_step:  # gradients are still being accumulated
             return
         self._last_step = trainer.global_step
@@ -52,16 +59,16 @@ class ThroughputCallback(Callback):
         figures = {name: torch.tensor(value, device="cpu") for name, value in self._meter.step().to_log().items()}
         pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
 
-    def _pause_until_the_next_batch(self, *args: Any, **kwargs: Any) -> None:
+    def _pause_until_the_next_batch(self, *args: object, **kwargs: object) -> None:
         if self._meter is not None:
             self._pause.enter_context(self._meter.pause())
 
     on_validation_start = on_save_checkpoint = _pause_until_the_next_batch
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:

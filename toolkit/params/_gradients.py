@@ -17,7 +17,7 @@ from toolkit.errors import NonFiniteGradientError
 from toolkit.params._patterns import fold
 from toolkit.params._plots import plot_gradients
 from toolkit.params._sources import unknown_notice
-from toolkit.params._statistics import Spread, measure_columns
+from toolkit.params._statistics import ShardedTensors, measure_columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -156,7 +156,7 @@ def _loss_scales(model: Module, found: Inventory, scaler: GradScaler | None) -> 
     return [scale if id(shards.get(id(tensor), tensor)) in unscaled else scaled for tensor in found.tensors]
 
 
-def _gradients_of(found: Inventory) -> Spread:
+def _gradients_of(found: Inventory) -> ShardedTensors:
     """A tied parameter has its gradient under its first name. This avoids `found.entries`, which is slow to build."""
 
     def local_part(index: int) -> Tensor | None:
@@ -165,7 +165,7 @@ def _gradients_of(found: Inventory) -> Spread:
             return None
         return kind.shard.gradient() if kind.shard else getattr(found.tensors[index], "grad", None)
 
-    return Spread(found.names, [kind.numel for kind in found.kinds], local_part)
+    return ShardedTensors(found.names, [kind.numel for kind in found.kinds], local_part)
 
 
 def check_scaler(scaler: object) -> None:

@@ -1,7 +1,7 @@
-"""Folding parameter names into patterns that claim exactly those names.
+"""Folding parameter names into patterns that match exactly those names.
 
 Names that differ only in their indices share a template, such as `layers.{}.experts.{}.weight`. A pattern puts a set
-of indices in each gap, and so claims every combination of them: a template needs several if some are absent.
+of indices in each gap, and so matches every combination of them: a template needs several if some are absent.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """The norm, minimum and maximum of many tensors on one rank, in few calls and without waiting for the device.
 
-The tensors are regrouped into blocks, whose first dimension runs over rows that each belong to one tensor. Small
-tensors of one shape are stacked into a block. On a CPU a large tensor is cut into several blocks of one row.
+A call per tensor is slow when there are thousands, and one call on a huge tensor misses the CPU's cache and loses
+precision. So the tensors are regrouped into blocks, in which each row belongs to one tensor. Small tensors of one shape
+are stacked into a block. On a CPU a large tensor is split into several blocks of one row.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Reduced(NamedTuple):
     """The results for the rows on one device."""
 
     owners: list[int]  # the index of each row's tensor
-    values: Tensor  # three rows of its own: the norms, the minima and the maxima
+    values: Tensor  # of shape (3, len(owners)): the norms, the minima and the maxima
 
 
 class _Stack(NamedTuple):
@@ -51,7 +52,7 @@ def reduce_all(tensors: Iterable[tuple[int, Tensor]], precision: torch.dtype) ->
 
 
 def _blocks(tensors: Iterable[tuple[int, Tensor]], cut_on_any_device: bool) -> Iterator[tuple[list[int], Tensor]]:
-    """Each block, after the owners of its rows."""
+    """Yield the index of each row's tensor, and the block."""
     import torch
 
     stacks: dict[object, _Stack] = {}

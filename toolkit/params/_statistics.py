@@ -19,10 +19,12 @@ from toolkit.errors import UnsupportedModelError
 from toolkit.params._reduction import reduce_all
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
     from numpy.typing import NDArray
     from torch import Tensor
     from torch.distributed import ProcessGroup
+    from torch.distributed.tensor import DTensor
 
 Selector = Callable[[Entry], "Tensor | None"]
 
@@ -36,26 +38,26 @@ class Statistics(NamedTuple):
     max: float
 
 
-class Spread(NamedTuple):
+class ShardedTensors(NamedTuple):
     """Tensors that may be spread over ranks. The lists have an item for each."""
 
     names: list[str]
     sizes: list[int]  # of the whole tensors
     local_part: Callable[[int], Tensor | None]  # by index; a function, because a back end may make a copy of each
 
-    def only(self, indices: list[int]) -> Spread:
+    def only(self, indices: list[int]) -> ShardedTensors:
         names = [self.names[index] for index in indices]
         sizes = [self.sizes[index] for index in indices]
-        return Spread(names, sizes, lambda position: self.local_part(indices[position]))
+        return ShardedTensors(names, sizes, lambda position: self.local_part(indices[position]))
 
 
 class Columns(NamedTuple):
     """The `Statistics` of many tensors, with an element for each. Where none is present, the numbers mean nothing."""
 
-    is_present: NDArray[Any]
-    norm: NDArray[Any]
-    min: NDArray[Any]
-    max: NDArray[Any]
+    is_present: NDArray[np.bool_]
+    norm: NDArray[np.float64]
+    min: NDArray[np.float64]
+    max: NDArray[np.float64]
 
 
 def weight_of(entry: Entry) -> Tensor | None:
@@ -71,13 +73,13 @@ def measure(entries: Sequence[Entry], select: Selector, group: ProcessGroup | No
     """Statistics of `select(entry)`, or `None` where no rank has any of it. A collective over `group`, if given."""
     names = [entry.name for entry in entries]
     sizes = [entry.numel for entry in entries]
-    tensors = Spread(names, sizes, lambda index: select(entries[index]))
+    tensors = ShardedTensors(names, sizes, lambda index: select(entries[index]))
     columns = [column.tolist() for column in measure_columns(tensors, group)]
     return [Statistics(*values) if is_present else None for is_present, *values in zip(*columns, strict=True)]
 
 
-def measure_columns(tensors: Spread, group: ProcessGroup | None) -> Columns:
-    """The same as arrays, which spares a model of many small tensors most of its time."""
+def measure_columns(tensors: ShardedTensors, group: ProcessGroup | None) -> Columns:
+    """`measure`, with arrays for results, which is much faster for a model with many small tensors."""
     import numpy as np
     import torch
 
@@ -92,7 +94,7 @@ def measure_columns(tensors: Spread, group: ProcessGroup | None) -> Columns:
     return columns
 
 
-def _squares_leave_float32(columns: Columns) -> NDArray[Any]:
+def _squares_leave_float32(columns: Columns) -> NDArray[np.bool_]:
     import numpy as np
 
     peaks = np.maximum(-columns.min, columns.max)
@@ -101,7 +103,7 @@ def _squares_leave_float32(columns: Columns) -> NDArray[Any]:
     return np.asarray(underflowed | overflowed)
 
 
-def _measure(tensors: Spread, group: ProcessGroup | None, precision: torch.dtype) -> Columns:
+def _measure(tensors: ShardedTensors, group: ProcessGroup | None, precision: torch.dtype) -> Columns:
     import numpy as np
     import torch
 
@@ -142,7 +144,7 @@ def _new_table(names: list[str], seen: list[int]) -> Tensor:
     return table
 
 
-def _columns(sizes: list[int], totals: NDArray[Any]) -> Columns:
+def _columns(sizes: list[int], totals: NDArray[np.float64]) -> Columns:
     import numpy as np
 
     squares, seen, negated_minima, maxima = totals
@@ -152,27 +154,27 @@ def _columns(sizes: list[int], totals: NDArray[Any]) -> Columns:
     return Columns(seen > 0, np.sqrt(squares / copies), minima, np.where(is_nan, math.nan, maxima))
 
 
-def _local_tensors(tensors: Spread, seen: list[int]) -> Iterator[tuple[int, Tensor]]:
-    """What this rank holds of each tensor, after its index, one at a time. `seen` is given the number of elements."""
+def _local_tensors(tensors: ShardedTensors, seen: list[int]) -> Iterator[tuple[int, Tensor]]:
+    """Yield each tensor's index and this rank's part of it, and record that part's size in `seen`."""
     import torch
 
-    partial_sums: dict[object, dict[int, Tensor]] = defaultdict(dict)
+    partial_sums: dict[object, dict[int, DTensor]] = defaultdict(dict)
     parts: Iterator[Any] = map(tensors.local_part, range(len(seen)))
     for index, tensor in enumerate(parts):
         if tensor is None or tensor.is_meta:
             continue
-        if type(tensor) is not torch.Tensor and is_dtensor(tensor):  # the first test spares most tensors a call
+        if type(tensor) is not torch.Tensor and is_dtensor(tensor):  # the first test saves most tensors a call
             partial_sums[tensor.device_mesh, tensor.placements, tensor.dtype][index] = tensor
         else:
             seen[index] = tensor.numel()
             yield index, tensor
     for alike in partial_sums.values():
-        for index, tensor in zip(alike, _completed(list(alike.values())), strict=True):
+        for index, tensor in zip(alike, _all_reduced(list(alike.values())), strict=True):
             seen[index] = tensor.numel()
             yield index, tensor
 
 
-def _completed(partial_sums: list[Any]) -> Any:
+def _all_reduced(partial_sums: list[DTensor]) -> Sequence[Tensor]:
     """The local parts of DTensors of one layout, flattened, and summed over ranks in a single all-reduce."""
     import torch
     from torch.distributed.tensor import DTensor, Replicate
@@ -182,7 +184,7 @@ def _completed(partial_sums: list[Any]) -> Any:
     # Calling the sharded dimensions replicated keeps `full_tensor` from gathering along them.
     placements = [placement if placement.is_partial() else Replicate() for placement in first.placements]
     summed = DTensor.from_local(torch.cat(parts), first.device_mesh, placements).full_tensor()
-    return summed.split([len(part) for part in parts])
+    return torch.split(summed, [len(part) for part in parts])
 
 
 def device_of(group: ProcessGroup | None) -> str:

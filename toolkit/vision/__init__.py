@@ -4,14 +4,14 @@ Importing loads only numpy and Pillow. Tensors are understood when you pass them
 matplotlib.
 """
 
+from toolkit.vision._grids.grid import image_grid
+from toolkit.vision._grids.show import show
 from toolkit.vision._grounding.convert import ParsedBoxes, format_boxes, parse_boxes
 from toolkit.vision._overlays.boxes import draw_bounding_boxes, draw_boxes
 from toolkit.vision._overlays.heatmap import draw_heatmap
 from toolkit.vision._overlays.keypoints import draw_keypoints
 from toolkit.vision._overlays.masks import draw_masks
 from toolkit.vision._pictures.images import to_pil
-from toolkit.vision._sheets.grid import image_grid
-from toolkit.vision._sheets.show import show
 
 __all__ = [
     "ParsedBoxes",

@@ -5,7 +5,6 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from toolkit.vision._types import Pixels
 
@@ -13,11 +12,11 @@ _ENTRY_BYTES = 512  # about what a key and an empty array take
 
 
 class ArrayCache:
-    """Remembers what `function` returned, and starts afresh on reaching `limit` bytes."""
+    """Caches what `function` returns, and empties itself at `limit` bytes."""
 
     def __init__(self, function: Callable[..., Pixels], limit: int = 16 << 20) -> None:
         self._function, self._limit = function, limit
-        self._arrays: dict[Any, Pixels] = {}
+        self._arrays: dict[Hashable, Pixels] = {}
         self._bytes = 0
         self._lock = threading.Lock()
 

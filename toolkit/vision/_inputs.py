@@ -3,7 +3,7 @@
 import enum
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from toolkit.vision._types import Array
 
 
 class PendingWarnings:
-    """Gathers the warnings of one public call. As it ends, the first on each topic is raised at the user's line."""
+    """Collects the warnings of one public call, and at its end issues the first on each topic from the user's line."""
 
     def __init__(self) -> None:
         self._messages: dict[str, str] = {}
@@ -30,7 +30,7 @@ class PendingWarnings:
                 warnings.warn(message, stacklevel=3)
 
 
-def as_array(value: Any, name: str) -> Array:
+def as_array(value: object, name: str) -> Array:
     """`value` as real numbers on the CPU, in a dtype that numpy computes with. It may share the caller's memory."""
     if is_tensor(value):
         if value.is_meta:
@@ -48,28 +48,28 @@ def as_array(value: Any, name: str) -> Array:
         raise ValueError(f"the rows of {name} differ in length") from None
     if array.dtype.kind in "biuf" and array.dtype != np.float16:
         return array
-    if np.can_cast(array.dtype, np.float32):  # float16, and JAX's bfloat16 and its kin
+    if np.can_cast(array.dtype, np.float32):  # float16, and JAX's bfloat16 and float8
         return array.astype(np.float32)
     raise TypeError(f"{name} must hold real numbers; got {type(value).__name__} with dtype {array.dtype}")
 
 
-def one_for_each(values: Any, name: str, count: int, things: str) -> list[Any]:
+def one_for_each(values: object, name: str, count: int, noun: str) -> list[object]:
     """`values` as a list of `count` Python values. A lone string or number is a list of one, and None is all None."""
     if values is None:
         return [None] * count
     if isinstance(values, Mapping | set | frozenset):
-        raise TypeError(f"{name} must be in the order of the {things}; got a {type(values).__name__}")
+        raise TypeError(f"{name} must be in the order of the {noun}; got a {type(values).__name__}")
     is_row_or_column = getattr(values, "shape", None) in ((1, count), (count, 1))  # as in a batch of one
     values = to_builtin(values)
     if is_row_or_column and isinstance(values, list):
         values = [item for row in values for item in row]
     items = list(values) if is_collection(values) else [values]
     if len(items) != count:
-        raise ValueError(f"got {len(items)} {name} for {count} {things}; give one for each")
+        raise ValueError(f"got {len(items)} {name} for {count} {noun}; give one for each")
     return [item if type(item) in (str, int, float) else to_builtin(item) for item in items]
 
 
-def as_result(value: Any, key: str, *other_keys: str) -> Mapping[str, Any]:
+def as_result(value: object, key: str, *other_keys: str) -> Mapping[str, Any]:
     """A model's result dict for one image, with one of these keys. Anything else becomes `{key: value}`."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         if len(value) > 1:
@@ -85,7 +85,7 @@ def as_result(value: Any, key: str, *other_keys: str) -> Mapping[str, Any]:
     return value
 
 
-def to_builtin(value: Any) -> Any:
+def to_builtin(value: object) -> Any:
     """Arrays as lists, their scalars as numbers, enums by name, and bytes (TensorFlow's and HDF5's strings) as text."""
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value, str) else value.name
@@ -94,5 +94,5 @@ def to_builtin(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def is_collection(value: object) -> bool:
+def is_collection(value: object) -> TypeGuard[Iterable[object]]:
     return isinstance(value, Iterable) and not isinstance(value, str)

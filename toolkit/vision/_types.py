@@ -8,16 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+Array: TypeAlias = NDArray[Any]
+
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import TypeVar
 
-Array: TypeAlias = NDArray[Any]
+    # A drawing function returns the type of image that it was given, and a PIL image for a path.
+    ImageT = TypeVar("ImageT", Image.Image, Array, torch.Tensor, default=Image.Image)
+
 FilePath: TypeAlias = str | os.PathLike[str]
 ImageLike: TypeAlias = "FilePath | Image.Image | Array | torch.Tensor"
 NumbersLike: TypeAlias = "float | Array | torch.Tensor | Sequence[NumbersLike]"
 ScoresLike: TypeAlias = "NumbersLike | Iterable[float | None]"
 MasksLike: TypeAlias = "ImageLike | NumbersLike | Sequence[Image.Image]"
-NamesLike: TypeAlias = Iterable[str] | Mapping[Any, str]
+NamesLike: TypeAlias = Iterable[str] | Mapping[int, str] | Mapping[str, str]
 ScaleLike: TypeAlias = float | Sequence[float]
 ResultLike: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # what a model returns for one image
 LabelsLike: TypeAlias = "str | int | Iterable[object]"

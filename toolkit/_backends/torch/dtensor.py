@@ -11,22 +11,23 @@ from toolkit._base.imports import is_instance
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.distributed.tensor import DTensor
     from torch.nn import Module
 
 
 class DTensorShard:
     """This rank's part of a DTensor. It is read directly, as `to_local()` would add a step to the autograd graph."""
 
-    def __init__(self, parameter: Any) -> None:
-        self.parameter = parameter
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = cast("DTensor", parameter)
         self.shape = tuple(parameter.shape)
 
-    def weight(self) -> Any:
+    def weight(self) -> Tensor:
         return self.parameter._local_tensor
 
-    def gradient(self) -> Any:
+    def gradient(self) -> Tensor | None:
         """The local gradient; or the DTensor itself if it is a partial sum, which the caller must reduce first."""
-        gradient = self.parameter.grad
+        gradient = cast("DTensor | None", self.parameter.grad)
         if gradient is None or any(placement.is_partial() for placement in gradient.placements):
             return gradient
         return gradient._local_tensor

@@ -31,12 +31,12 @@ class FlatShard:
         # Under tensor parallelism the flat parameter holds one slice, and the extension knows the whole shape.
         self.shape = tuple(getattr(flat._param_extensions[index], "shape", flat._shapes[index]))
         # What the optimizer is given: the member itself only with `use_orig_params=True`.
-        self.parameter = flat if flat._params is None else flat._params[index]
+        self.parameter: Tensor = flat if flat._params is None else flat._params[index]
 
-    def weight(self) -> Any:
+    def weight(self) -> Tensor:
         return self._slice(getattr(self.flat, "_local_shard", self.flat).detach())
 
-    def gradient(self) -> Any:
+    def gradient(self) -> Tensor | None:
         if self.flat.grad is not None and self.flat.grad.shape != self.flat._sharded_size:
             raise UnsupportedModelError("FSDP has not reduced these gradients; call after a backward outside no_sync()")
         if self.parameter is not self.flat:

@@ -1,4 +1,4 @@
-"""Naming the cause of a bad run, and noticing a dead one.
+"""Finding the cause of a NaN, and noticing gradient spikes and a run that has stopped learning.
 
 `nonfinite` follows one pass closely, and is for use after a fault. `monitor` watches every step cheaply: `probes`
 measure the gradients, `history` judges the figures, and `batches` keeps the inputs, to run them through `nonfinite`.

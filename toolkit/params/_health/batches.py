@@ -29,7 +29,7 @@ _MOST_BYTES = 64 * 2**20
 _MOST_BATCHES = 256
 
 
-class _Conditions(NamedTuple):
+class _PassState(NamedTuple):
     """What a pass depends on besides its arguments."""
 
     device: torch.device
@@ -38,7 +38,7 @@ class _Conditions(NamedTuple):
     device_random_state: Tensor | None
 
     @classmethod
-    def now(cls, device: torch.device) -> _Conditions:
+    def now(cls, device: torch.device) -> _PassState:
         casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
         autocast = torch.get_autocast_dtype(device.type) if casts else None
         has_generator = device.type in ("cuda", "xpu", "mps")
@@ -59,7 +59,7 @@ class _Batch(NamedTuple):
     function: Callable[..., object]
     args: Args
     kwargs: Kwargs
-    conditions: _Conditions | None  # compiled code cannot record them
+    conditions: _PassState | None  # compiled code cannot record them
     size: int
 
 
@@ -94,9 +94,9 @@ class BatchLog:
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        kept_args = tuple(map(_as_it_is_now, args))
-        kept_kwargs = {name: _as_it_is_now(value) for name, value in kwargs.items()}
-        self._batches.append(_Batch(function, kept_args, kept_kwargs, _Conditions.now(device), size))
+        kept_args = tuple(map(_snapshot, args))
+        kept_kwargs = {name: _snapshot(value) for name, value in kwargs.items()}
+        self._batches.append(_Batch(function, kept_args, kept_kwargs, _PassState.now(device), size))
         while len(self._batches) > 1 and sum(batch.size for batch in self._batches) > _MOST_BYTES:
             self._batches.popleft()
 
@@ -176,7 +176,7 @@ def _run_again(model: Module, batch: _Batch) -> list[NonFiniteError]:
     return faults
 
 
-def _as_it_is_now(argument: object) -> object:
+def _snapshot(argument: object) -> object:
     """A step may change its batch, as by `batch.pop("labels")`. The copy shares the tensors."""
     is_plain_container = type(argument) in (dict, list) or isinstance(argument, UserDict)
     return copy.copy(argument) if is_plain_container else argument

@@ -1,4 +1,4 @@
-"""Noticing that a model has gained or exchanged a part, in a small share of the time that walking it takes."""
+"""Detecting that a model's modules or parameters have changed, much faster than by walking it."""
 
 from collections.abc import Iterable, Mapping
 

@@ -38,7 +38,7 @@ class ModuleCall:
     largest_input: float = 0.0  # among its arguments and what its children have returned
     largest_gradient: float = 0.0  # among those that have reached its own operators
     bad_batch: tuple[str, Range] | None = None  # an argument of the outermost call that came in non-finite
-    # Where the -inf came from that this call's data holds. It is blamed only if it later turns into something worse.
+    # The source of a -inf in this call's data. It is reported only if it later turns into NaN or +inf.
     suspect: Fault | None = None
 
     @property
@@ -60,7 +60,7 @@ def forward_error(fault: Fault) -> NonFiniteError:
 
 
 def backward_error(call: ModuleCall, found: Range, is_weight: bool) -> NonFiniteError:
-    """The error for a gradient that one of the call's own operators made."""
+    """The error for a gradient that one of the call's own operators produced."""
     outermost = call.outermost
     if outermost.bad_batch is not None:
         return _batch_error(outermost, *outermost.bad_batch)
@@ -84,7 +84,7 @@ def loss_error(call: ModuleCall, found: Range) -> NonFiniteError:
 
 
 def penalty_error(name: str, found: Range) -> NonFiniteError:
-    """The error for a weight's gradient that is bad although every module's share in it was finite."""
+    """The error for a weight's gradient that is bad although every module's contribution to it was finite."""
     return NonFiniteError(
         f"the gradient of {printable(name)} holds {found.fault} in the backward pass, in {dtype_name(found.dtype)}, "
         "though no module made any: look at terms of the loss that use this weight directly, such as a penalty",

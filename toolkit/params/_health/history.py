@@ -1,4 +1,4 @@
-"""Judging a step by those before it: spikes, dead stretches, and when to keep quiet about them."""
+"""Detecting spikes in the gradient norm, and limiting how often they are reported."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ENOUGH_SHARE = 0.9
 
 
 class Spikes:
-    """Recent gradient norms. A spike joins them too, so that a lasting rise soon stops being one."""
+    """Recent gradient norms. Spikes are included, so that a lasting rise soon stops counting as one."""
 
     def __init__(self, factor: float) -> None:
         self._factor = factor

@@ -58,7 +58,7 @@ def norm_of(values: Tensor) -> Tensor:
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Iterator[tuple[list[int] | slice, Tensor]]:
-    """The norms of tensors of one device and dtype, in parts, each after the positions of its tensors."""
+    """For tensors of one device and dtype, yield groups of positions in `tensors`, each with their norms."""
     if tensors[0].dtype not in _WIDENED_BY_TORCH:
         yield slice(None), torch.stack([norm_of(local_values(tensor)) for tensor in tensors])
     elif not tensors[0].is_cpu:
@@ -72,7 +72,7 @@ def _norms_of_alike(tensors: list[Tensor]) -> Iterator[tuple[list[int] | slice, 
 
 
 def _norms_on_cpu(tensors: list[Tensor], shape: torch.Size) -> Tensor:
-    """There `norms_of` is a loop that runs on one thread. Norms of rows take one call, and run on all threads."""
+    """On a CPU `norms_of` is a loop that runs on one thread. Norms of rows take one call, and run on all threads."""
     if shape.numel() <= _TINY:
         rows = torch.stack(tensors).reshape(len(tensors), shape.numel())
     elif len(shape) > 1:

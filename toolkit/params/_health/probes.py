@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -102,13 +102,13 @@ class Probe:
             np.add.at(counts[_SEEN], norms.indices, norms.sizes.astype(np.float32))
         counts[_LOSS_COUNT] = len(losses)
         counts[_BACKWARD_COUNT] = ran_backward
-        table = _sent(torch.from_numpy(counts), device)
+        table = _to_device(torch.from_numpy(counts), device)
         for row, measured in (_BEFORE, before), (_AFTER, after):
             if measured:
                 indices, _, values = _joined(measured, device)
-                table[row].index_add_(0, _sent(torch.from_numpy(indices), device), values.square())
+                table[row].index_add_(0, _to_device(torch.from_numpy(indices), device), values.square())
         for loss in losses:
-            table[_LOSS_SUM].add_(_sent(local_values(loss).float().sum(), device))
+            table[_LOSS_SUM].add_(_to_device(local_values(loss).float().sum(), device))
         if group is not None:
             table = table.to(device_of(group))
             torch.distributed.all_reduce(table, group=group)
@@ -160,7 +160,7 @@ class Probe:
     def _finish(self) -> tuple[list[Norms], list[Norms]]:
         if not self._ran_backward:
             self.attach()  # other parameters may have taken the place of all the hooked ones
-        # A gradient's version cannot spare this second look: a write through `.data` or a DTensor does not change it.
+        # Measure again even if no tensor's version changed: a write through `.data` or a DTensor leaves it as it is.
         after = self._measure()
         is_scaled = self._scaler is not None and not has_unscaled(self._scaler)
         return self._before or (self._unscaled(after) if is_scaled else after), after
@@ -225,9 +225,10 @@ class DeepSpeedProbe(Probe):
         return [before], [after]
 
 
-def _leaf_of(entry: Entry) -> Any:
+def _leaf_of(entry: Entry) -> Tensor:
     """The tensor into which autograd adds the entry's gradient."""
-    return entry.shard.flat if isinstance(entry.shard, fsdp.FlatShard) else entry.tensor
+    leaf: Tensor = entry.shard.flat if isinstance(entry.shard, fsdp.FlatShard) else entry.tensor
+    return leaf
 
 
 def _can_be_unfrozen(leaf: Tensor) -> bool:
@@ -240,6 +241,6 @@ def _joined(measured: list[Norms], device: torch.device) -> Norms:
     return Norms(np.concatenate(indices), np.concatenate(sizes), torch.cat([part.to(device) for part in values]))
 
 
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy on `device`. CUDA need not be waited for, since it takes its own copy of the host's memory at once."""
     return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,10 +1,10 @@
 """The hooks that find the first module to make a non-finite value.
 
-In the forward pass, hooks on each module read what goes in and what comes out. A bad output is the module's own work,
-and a bad input that no child returned is its parent's.
+In the forward pass, hooks on each module read what goes in and what comes out. A non-finite output is blamed on the
+module, and a non-finite input that no sibling returned is blamed on its parent.
 
 The backward pass is not watched with torch's module hooks, which forbid changing a tensor in place and cannot tell a
-residual branch from its sum. Instead each node of the autograd graph is credited to the call that made it, and
+residual branch from its sum. Instead each node of the autograd graph is attributed to the call that created it, and
 gradients are read on the edges that lead from one call's nodes to another's, or to a weight.
 """
 
@@ -108,7 +108,7 @@ class _Search:
             self._handles = [handle for handle in self._handles if handle.hooks_dict_ref() is not None]
         for position, (label, tensor) in enumerate(tensors_in((args, kwargs))):
             found = self._range_of(tensor)
-            self._credit(tensor, parent)
+            self._attribute(tensor, parent)
             if "mask" not in label:
                 call.largest_input = max(call.largest_input, found.magnitude)
             # By convention a module's first tensor is its data, and its masks come later.
@@ -137,7 +137,7 @@ class _Search:
             is_final_scalar = call.parent is None and not tensor.ndim
             if found.has_nan_or_inf or (is_final_scalar and not found.is_finite):
                 self._report(forward_error(Fault(call, found, _place_of_output(call, label, tensor))))
-            self._credit(tensor, call)
+            self._attribute(tensor, call)
         if outputs:
             self._follow_minus_infinity(call, *outputs[0])
         if call.parent is not None:
@@ -160,8 +160,8 @@ class _Search:
             # It has reached the end. Models mask their logits in their own code, but a plain layer overflowed.
             self._report(forward_error(call.suspect))
 
-    def _credit(self, tensor: Tensor, call: ModuleCall | None) -> None:
-        """Credit `call` with the nodes behind `tensor` that nobody has yet; None stands for code outside the model."""
+    def _attribute(self, tensor: Tensor, call: ModuleCall | None) -> None:
+        """Attribute to `call` the unclaimed autograd nodes behind `tensor`. None stands for code outside the model."""
         last = node_of(tensor)
         if last is None or self._key in last.metadata:
             return

@@ -46,7 +46,7 @@ class Range(NamedTuple):
 
 
 def tensors_in(value: object, label: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each floating-point tensor in nested containers, after the nearest key above it, such as `"loss"`."""
+    """Each floating-point tensor in nested containers, with the nearest key above it, such as `"loss"`."""
     if isinstance(value, Tensor):
         if value.is_floating_point() or value.is_complex():
             yield label, value

@@ -1,19 +1,22 @@
 """The contents of a parameter tree, on which `LayerNode` is a view.
 
-A model repeats itself, so equal subtrees are one object: a thousand like layers cost no more than one. Nothing here
-recurses, since a name may have more parts than Python has frames.
+A model repeats itself, so equal subtrees are one object: a thousand identical layers cost no more than one. The names
+are first sorted into nested dicts, which are then interned from the leaves up. Nothing here recurses, since a name may
+have more parts than Python's recursion limit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from toolkit._base.text import printable
 
 MAX_NAME_PARTS = 1000  # a tree holds the name of each level, so its size is quadratic in this
 _OWN = None  # in a draft, the key of the tensor that has the draft's own name
+# A subtree under construction. Its values are drafts at first, and subtrees in the end.
+_Draft: TypeAlias = dict[Any, Any]
 
 
 class Leaf(NamedTuple):
@@ -45,12 +48,12 @@ class Subtree:
 def build_tree(tensors: Iterable[tuple[str, Leaf]]) -> Subtree:
     """The tree of these dotted names. They are filed in nested dicts, the drafts, which then become subtrees."""
     subtrees = _Subtrees()
-    root: dict[Any, Any] = {}
+    root: _Draft = {}
     # Where each draft is filed, parents before children. One list of pairs would cost an object for each draft.
-    parents: list[dict[Any, Any]] = []
+    parents: list[_Draft] = []
     keys: list[str] = []
 
-    def draft_at(path: str) -> dict[Any, Any]:
+    def draft_at(path: str) -> _Draft:
         draft = root
         *parts, _ = path.split(".", MAX_NAME_PARTS)
         if len(parts) == MAX_NAME_PARTS:
@@ -81,8 +84,8 @@ def build_tree(tensors: Iterable[tuple[str, Leaf]]) -> Subtree:
     return subtrees.from_draft(root)
 
 
-class _Subtrees(dict[Any, Subtree]):
-    """The distinct subtrees made so far: by its leaf for a lone tensor, and else by its keys and what they hold."""
+class _Subtrees(dict[object, Subtree]):
+    """The distinct subtrees so far. A single tensor is keyed by its leaf, and any other by its names and children."""
 
     def __init__(self) -> None:
         self._forms: dict[object, int] = {}
@@ -91,7 +94,7 @@ class _Subtrees(dict[Any, Subtree]):
         self[leaf] = self._summed(leaf, {})
         return self[leaf]
 
-    def from_draft(self, draft: dict[Any, Any]) -> Subtree:
+    def from_draft(self, draft: _Draft) -> Subtree:
         contents = (*draft, *draft.values())
         if contents not in self:
             own = draft.pop(_OWN, None)
@@ -99,8 +102,8 @@ class _Subtrees(dict[Any, Subtree]):
         return self[contents]
 
     def _summed(self, leaf: Leaf | None, children: dict[str, Subtree]) -> Subtree:
-        likeness = (leaf, frozenset((name, child.form) for name, child in children.items()))
-        subtree = Subtree(leaf, children, self._forms.setdefault(likeness, len(self._forms)))
+        signature = (leaf, frozenset((name, child.form) for name, child in children.items()))
+        subtree = Subtree(leaf, children, self._forms.setdefault(signature, len(self._forms)))
         if leaf:
             subtree.parameters = leaf.numel
             subtree.trainable = leaf.numel if leaf.trainable else 0

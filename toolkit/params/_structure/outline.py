@@ -28,7 +28,7 @@ class _Row(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """What a group takes over from the rows above it."""
+    """What a group inherits from the rows above it."""
 
     copies: int
     levels: float  # how many more parts of a name are shown below the group's own

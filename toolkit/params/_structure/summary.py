@@ -1,7 +1,7 @@
 """A module's own `repr`, with counts.
 
-Modules may print themselves as they like, so the text is not rebuilt but read: a line's indent gives its parent, and
-its key the child. torch prints a run of identical children once, so a line may stand for a module in each of them.
+A module may override its `repr`, so we parse the text instead of rebuilding it: a line's indent gives its parent, and
+its key the child. torch prints a run of identical children once, so one line may stand for several modules.
 """
 
 from __future__ import annotations

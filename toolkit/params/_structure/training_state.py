@@ -1,4 +1,4 @@
-"""Telling a model's tensors from the optimizer's and the trainer's, in a checkpoint that holds them all."""
+"""Separating a model's tensors from the optimizer's and the trainer's, in a checkpoint that holds them all."""
 
 import re
 from collections.abc import Collection
@@ -13,7 +13,7 @@ _OTHER_STATE = re.compile(
 
 
 def training_state_prefixes(names: Collection[str]) -> dict[str, str]:
-    """The names that are not the model's, each with its group, such as `optimizer`; none if all would be."""
+    """Map each name that is not the model's to its group, such as `optimizer`. Empty if no model would be left."""
     prefixes = {}
     for name in names:
         match = _OPTIMIZER.match(str(name)) or _OTHER_STATE.match(str(name))

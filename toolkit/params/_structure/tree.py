@@ -38,7 +38,7 @@ class LayerNode(TabularResult):
     @property
     def fullname(self) -> str:
         """The dotted name from the root, whose own is empty."""
-        return ".".join(reversed([node.name for node in self._lineage()[:-1]]))
+        return ".".join(reversed([node.name for node in self._path_to_root()[:-1]]))
 
     @property
     def parameters(self) -> int:
@@ -81,11 +81,11 @@ class LayerNode(TabularResult):
     def __repr__(self) -> str:
         return f"LayerNode({self.fullname!r}, parameters={self.parameters}, bytes={self.bytes})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A flat list, since pickle and deepcopy would recurse through every level of the tree.
         if self.parent is None:
             return _root_of, (list(leaves(self._subtree)),)
-        return operator.getitem, (self._lineage()[-1], self.fullname)
+        return operator.getitem, (self._path_to_root()[-1], self.fullname)
 
     def format(self, max_level: int | None = None) -> str:
         """The table of this node, down to `max_level` parts of a name below it."""
@@ -97,12 +97,12 @@ class LayerNode(TabularResult):
 
     def to_dict(self) -> dict[str, Any]:
         """This node and all below it, unfolded, as JSON data."""
-        top = _described(self.name, self.fullname, self._subtree)
+        top = _node_dict(self.name, self.fullname, self._subtree)
         stack = [(self._name_or_none, self._subtree, top)]
         while stack:
             fullname, subtree, data = stack.pop()
             for name, child in subtree.children.items():
-                data["children"].append(_described(name, child_name(fullname, name), child))
+                data["children"].append(_node_dict(name, child_name(fullname, name), child))
                 stack.append((child_name(fullname, name), child, data["children"][-1]))
         return top
 
@@ -114,7 +114,7 @@ class LayerNode(TabularResult):
         """`fullname`, but None for the root: a checkpoint may give a tensor the empty name."""
         return None if self.parent is None else self.fullname
 
-    def _lineage(self) -> list[LayerNode]:
+    def _path_to_root(self) -> list[LayerNode]:
         """This node and those above it, up to the root."""
         nodes = [self]
         while nodes[-1].parent is not None:
@@ -126,7 +126,7 @@ def _root_of(tensors: Iterable[tuple[str, Leaf]]) -> LayerNode:
     return LayerNode("", None, None, build_tree(tensors))
 
 
-def _described(name: str, fullname: str, subtree: Subtree) -> dict[str, Any]:
+def _node_dict(name: str, fullname: str, subtree: Subtree) -> dict[str, Any]:
     data: dict[str, Any] = {"name": name, "fullname": fullname, "parameters": subtree.parameters}
     data |= {"bytes": subtree.bytes, "trainable": subtree.trainable}
     leaf = subtree.leaf

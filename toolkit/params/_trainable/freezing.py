@@ -30,7 +30,7 @@ def freeze(model: Module, *patterns: str) -> list[str]:
     Args:
         model: A module, however wrapped. Among ranks, make the same call on each.
         *patterns: Names in the bare model. A module's name stands for all under it, `[0,2,5-7]` for those indices,
-            and `*` and `?` are as in a shell, with `*` matching dots too. A tied weight answers to all its names.
+            and `*` and `?` are as in a shell, with `*` matching dots too. A tied weight matches by any of its names.
 
     Returns:
         The names that matched, whether or not they were frozen already.
@@ -110,10 +110,10 @@ def _holds_floats(entry: Entry) -> bool:
 def _check_separable(entries: list[Entry], others: list[Entry]) -> None:
     """The members of an FSDP1 flat parameter are one tensor to autograd, so they can only change together."""
     tensors = {id(entry.tensor) for entry in entries}
-    bystanders = [entry for entry in others if id(entry.tensor) in tensors]
-    if bystanders:
+    unmatched = [entry for entry in others if id(entry.tensor) in tensors]
+    if unmatched:
         raise UnsupportedModelError(
-            f"FSDP has flattened the matching parameters into one tensor with {_listed(bystanders)}; "
+            f"FSDP has flattened the matching parameters into one tensor with {_listed(unmatched)}; "
             "freeze and unfreeze before wrapping the model, and wrap it with use_orig_params=True"
         )
 
@@ -122,7 +122,7 @@ def _check_not_in_zero(entries: list[Entry]) -> None:
     held = [entry for entry in entries if deepspeed.has_master_copy(entry.tensor)]
     if held:
         raise UnsupportedModelError(
-            f"DeepSpeed's optimizer has settled whether it trains {_listed(held)}, and would not follow a change; "
+            f"DeepSpeed's optimizer has already fixed whether it trains {_listed(held)}, and would ignore a change; "
             "freeze and unfreeze before deepspeed.initialize"
         )
 

@@ -1,11 +1,11 @@
-"""What optimizers hold, set against what the model trains."""
+"""Comparing the optimizers' parameters with the model's trainable ones."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, SupportsFloat
 
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import dtensor
@@ -132,7 +132,7 @@ def optimizer_report(model: Module, optimizer: Optimizer | Iterable[Optimizer]) 
     )
 
 
-def _groups(model: Module, given: object) -> Iterator[tuple[str, Mapping[str, Any], list[Tensor]]]:
+def _groups(model: Module, given: object) -> Iterator[tuple[str, Mapping[str, SupportsFloat | None], list[Tensor]]]:
     """For each group, the name of its optimizer's class, its settings, and the tensors that it was given."""
     owner = deepspeed.optimizer_of(model)
     for optimizer in _as_list(given):
@@ -156,7 +156,7 @@ def _as_list(given: object) -> list[object]:
     return [given]
 
 
-def _describe(kind: str, settings: Mapping[str, Any], held: list[Entry]) -> OptimizerGroup:
+def _describe(kind: str, settings: Mapping[str, SupportsFloat | None], held: list[Entry]) -> OptimizerGroup:
     lr = settings.get("lr")  # a tensor in a capturable optimizer, and None in Adafactor with relative steps
     weight_decay = settings.get("weight_decay")
     return OptimizerGroup(

@@ -14,8 +14,8 @@ from toolkit.vision._grounding.dialects import DIALECTS, Dialect
 from toolkit.vision._grounding.syntax import Mention
 from toolkit.vision._grounding.units import InputPixels, NotABoxError, Units
 from toolkit.vision._inputs import as_array, to_builtin
+from toolkit.vision._text.labels import read_labels
 from toolkit.vision._types import Array, Label, LabelsLike, NumbersLike, Size
-from toolkit.vision._writing.labels import read_labels
 
 _QUOTED = 80  # characters of the text that a problem repeats
 

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from toolkit.vision._grounding.syntax import CUT_OR_MALFORMED, FOREIGN, STRAY, Entry, Mention, by_label, numbers_in
 
 _TAG = re.compile(r"<[^<>]*>")
-_CLAUSE_END = re.compile(r"\n|[:!?] |(?<=\w{4})\. ")  # a shorter word before a full stop may be an abbreviation
-_SENTENCE_END = re.compile(r"[\n。]|[.!?] ")
+_CLAUSE_END = re.compile(r"[\r\n]|[:!?] |(?<=\w{4})\. ")  # a shorter word before a full stop may be an abbreviation
+_SENTENCE_END = re.compile(r"[\r\n。]|[.!?] ")
 _LIST_MARKER = re.compile(r"^(?:[0-9]+[.)]|[-*•]) +")
-_PROSE_END = re.compile(
-    r"""(?i)(?:\b(?:is|are|at|in|near|and|or|here|box|boxes|coordinates|answer|assistant)|[=("'])$"""
-)
+_LINKING_WORD = re.compile(r"(?i)(?:\b(?:is|are|at|in|near|and|or)|在|于|是|为)$")
+_PROSE_END = re.compile(r"""(?i)(?:\b(?:here|box|boxes|coordinates|answer|assistant)|[=("'])$""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,13 +83,14 @@ class Inline:
         if not any(character.isalnum() for character in words):
             return previous
         words = words.rstrip("[")
-        touches_numbers = gap.rstrip("[")[-1].isalnum()
-        if is_waiting and not touches_numbers and not _SENTENCE_END.search(words):
-            return previous
-        clause = _last_clause(words)
-        if clause is None or touches_numbers:
+        clause = _last_clause(words) or ""
+        is_linking = _LINKING_WORD.search(clause)
+        if gap.rstrip("[")[-1].isalnum() and not is_linking:  # it touches the numbers
             return clause
-        return None if len(clause.split()) > 4 or _PROSE_END.search(clause) else clause
+        if is_waiting and not _SENTENCE_END.search(words):
+            return previous
+        is_prose = is_linking or len(clause.split()) > 3 or _PROSE_END.search(clause)
+        return None if is_prose else clause or None
 
 
 def _last_clause(words: str) -> str | None:

@@ -7,22 +7,25 @@ own box when braces are missing. Labels are assigned at the end, because one may
 enclosing object.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from toolkit._base.text import abridge
 from toolkit.vision._grounding.point_tags import POINT_TAG, points_in_tag
 from toolkit.vision._grounding.syntax import CUT_OR_MALFORMED, FOREIGN, NUMBER, STRAY, Entry, Mention, numbers_in
 
 # The keys that may hold the label, in order of preference. Qwen's OCR answers use `text_content`.
-_LABEL_KEYS = ("label", "labels", "text_content", "name", "class_name", "class", "category", "object", "text")
-_LABEL_KEYS += ("caption", "description")
+_CLASS_KEYS = ("label", "labels", "class_name", "class", "category")  # these also label the objects nested in theirs
+_LABEL_KEYS = (*_CLASS_KEYS, "text_content", "name", "object", "text", "caption", "description")
 
 # A quote ends a string only before a delimiter or the next key, so that `"12" pizza"` stays whole. The closing quote or
 # bracket is optional, so that a match never fails after it has read far.
-_AFTER_STRING = r"""[ \t]*+(?:[,}\]\r\n]|\Z|["']?\w++["']?\s*+:)"""
+_NEXT_KEY = r"""["']?\w++["']?\s*+:"""
+_AFTER_STRING = rf"""[ \t]*+(?:[}}\]\r\n#]|//|\Z|{_NEXT_KEY}|,\s*+(?:[^\w\s]|\Z|{_NEXT_KEY}))"""
 _STRING = "|".join(rf"{quote}(?:[^{quote}\\\n]|\\.|{quote}(?!{_AFTER_STRING}))*+{quote}?" for quote in "\"'")
 _ARRAY = r"\[(?:[^\[\]{}:]|\[[^\[\]{}:]*\]?)*\]?"
 _INNERMOST_ARRAY = re.compile(r"\[(?!\s*\[)[^\[\]]*\]?")
@@ -37,19 +40,25 @@ class _Object:
     parent: Self | None = None
     shapes: dict[str, list[Mention]] = field(default_factory=dict)  # by key
     texts: dict[str, list[str | None]] = field(default_factory=dict)  # the other fields, by key
-    label: str | None = None
+    nested_label: str | None = None  # for the objects inside this one
+    key: str | None = None  # under which it stands in its parent
+    last_nested_key: str | None = None
 
     def mentions(self) -> Iterator[Mention]:
         """The object's boxes and points, with their labels. Call this on the parent first."""
-        labels = next((self.texts[key] for key in _LABEL_KEYS if key in self.texts), None)
-        inherited = self.parent.label if self.parent else None
-        self.label = inherited if labels is None else labels[0] if len(labels) == 1 else None
+        label_key = next((key for key in _LABEL_KEYS if self.texts.get(key)), "")
+        labels = self.texts.get(label_key) or []
+        if self.parent:
+            is_class = label_key in _CLASS_KEYS and len(labels) == 1
+            self.nested_label = labels[0] if is_class else self.parent.nested_label
         for shapes in self.shapes.values():
-            has_one_each = labels is not None and len(labels) == len(shapes)
-            for index, shape in enumerate(shapes):
-                yield shape._replace(label=labels[index] if labels and has_one_each else self.label)
-            if self.label is None and not has_one_each and self.texts and not shapes[0].fault:
-                keys = ", ".join(map(repr, list(self.texts)[:5]))
+            if len(labels) in (1, len(shapes)):
+                yield from (shape._replace(label=label) for shape, label in zip(shapes, itertools.cycle(labels)))
+                continue
+            yield from (shape._replace(label=self.nested_label) for shape in shapes)
+            unread = [*self.texts, *filter(None, [self.key])]
+            if unread and self.nested_label is None and not shapes[0].fault:
+                keys = abridge([repr(key) for key in unread])
                 yield Mention(shapes[0].text, fault=f"read without a label, since none was recognised in {keys}")
 
 
@@ -67,13 +76,13 @@ class Records:
         for match in re.finditer(self._pattern(), text):
             kind = match.lastgroup
             if kind == "open":
-                current = _Object(match.start(), current)
+                current = _Object(match.start(), current, key=current.last_nested_key)
                 found.append(current)
             elif kind == "close":
                 current = current.parent or outside
             elif kind in ("array", "label"):
                 key = match["key"] or match["label_key"].lower()
-                if key in current.shapes or key in current.texts:
+                if key in current.shapes or current.texts.get(key):
                     current = _Object(match.start(), current.parent)
                     found.append(current)
                 if kind == "array":
@@ -81,6 +90,9 @@ class Records:
                 else:
                     current.texts[key], problems = _read_labels(match)
                     found += problems
+            elif kind == "nested_key":
+                current.last_nested_key = match["nested_key"]
+                current.texts.setdefault(match["nested_key"], [])
             elif kind == "tag":
                 found += points_in_tag(match)
             elif kind == "stray" or re.search(STRAY, match[0]):
@@ -107,8 +119,9 @@ class Records:
         alternatives = [
             r"(?P<open>\{)|(?P<close>\})",
             rf"""["']?\b(?P<key>{self.box_key}|{self.point_key}(?=["'])){_COLON}(?P<array>{_ARRAY}|[^{{}}\n,]*)""",
-            rf"""["']?\b(?P<label_key>{label_key}){_COLON}(?P<label>{label})""",
+            rf"""["']?\b(?P<label_key>{label_key}){_COLON}(?!\s)(?P<label>{label})""",
             rf"""["'](?P<other_key>\w+)["']\s*:\s*(?P<other>{_STRING})""",
+            r"""["'](?P<nested_key>[\w ]{1,80})["']\s*+:(?=[\[\s]*+\{)""",
             *([POINT_TAG] if self.reads_point_tags else []),
             f"(?P<stray>{STRAY})",
         ]
@@ -141,6 +154,6 @@ def _unquote(value: str) -> str | None:
     if len(value) < 2 or value[-1] != value[0]:
         return None
     try:
-        return str(json.loads(f'"{value[1:-1]}"', strict=False))
+        return str(json.loads(f'"{value[1:-1]}"', strict=False)) or None
     except ValueError:  # an escape that JSON does not have, or an unescaped quote
         return value[1:-1].replace("\\'", "'")

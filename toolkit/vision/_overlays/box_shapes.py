@@ -1,4 +1,4 @@
-"""Reading boxes in any format as shapes in pixels, cut to the frame."""
+"""Reading boxes in any format as shapes in pixels, clipped to the image."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _ANGLES = {"degrees-ccw": np.pi / 180, "degrees-cw": -np.pi / 180, "radians-ccw"
 
 @dataclass(frozen=True)
 class Boxes:
-    """The boxes that can be seen, by their index among the `count` given: rectangles or, if rotated, polygons."""
+    """The visible boxes, keyed by their index among the `count` given. Rotated ones are polygons."""
 
     count: int
     rectangles: dict[int, Rectangle]
@@ -28,7 +28,7 @@ class Boxes:
     finite: Array
 
     def select(self, indices: Sequence[int], size: Size, pending: PendingWarnings) -> "Boxes":
-        """These boxes alone, with a warning about those among them that cannot be seen."""
+        """Keep only the boxes at `indices`, and warn of those among them that are not visible."""
         skipped = [index for index in indices if index not in self.rectangles and index not in self.polygons]
         if skipped:
             reasons = {
@@ -60,7 +60,7 @@ def read_boxes(
     *,
     overhang: int | None = None,
 ) -> Boxes:
-    """Rectangles are rounded and stop at the edge. Given an `overhang`, they are truncated and may pass it so far."""
+    """Rectangles are rounded and clipped. With `overhang`, they are truncated and may pass the edge by that much."""
     carried = _carried_format(boxes, size, pending)
     rows, format = _read_rows(boxes, _read_format(format, carried))
     finite = np.asarray(np.isfinite(rows).all(axis=1))
@@ -81,7 +81,7 @@ def read_boxes(
         shapes.rectangles.update(_visible_rectangles(_edges(rows, format), finite, size, overhang))
     else:
         for index in np.flatnonzero(finite).tolist():
-            polygon = _cut_to_frame(_corners(rows[index], format), size)
+            polygon = _clip_polygon(_corners(rows[index], format), size)
             if polygon:
                 shapes.polygons[index] = polygon
     return shapes
@@ -109,7 +109,7 @@ def _scale_to_pixels(rows: Array, format: str, scale: ScaleLike | None, size: Si
 
 
 def _warn_of_reversed(rows: Array, format: str, pending: PendingWarnings) -> None:
-    """A stray reversed box is a model's slip. Many are widths and heights that were taken for corners."""
+    """One reversed box is the model's mistake. Many suggest that widths and heights were read as corners."""
     count = int((rows[:, 2:] < rows[:, :2]).any(axis=1).sum())
     if count >= max(2, len(rows) / 4):
         pending.add(
@@ -202,21 +202,21 @@ def _corners(box: Array, format: str) -> list[Point]:
     return [(corner.real, corner.imag) for corner in corners.tolist()]
 
 
-def _cut_to_frame(polygon: list[Point], size: Size) -> list[Point]:
+def _clip_polygon(polygon: list[Point], size: Size) -> list[Point]:
     """The part of `polygon` inside the frame, by cutting along each side in turn (Sutherland and Hodgman)."""
-    polygon = _cut(polygon, lambda x, y: x)
-    polygon = _cut(polygon, lambda x, y: y)
-    polygon = _cut(polygon, lambda x, y: size.width - 1 - x)
-    return _cut(polygon, lambda x, y: size.height - 1 - y)
+    polygon = _clip_to_side(polygon, lambda x, y: x)
+    polygon = _clip_to_side(polygon, lambda x, y: y)
+    polygon = _clip_to_side(polygon, lambda x, y: size.width - 1 - x)
+    return _clip_to_side(polygon, lambda x, y: size.height - 1 - y)
 
 
-def _cut(polygon: list[Point], depth_inside: Callable[[float, float], float]) -> list[Point]:
+def _clip_to_side(polygon: list[Point], depth_inside: Callable[[float, float], float]) -> list[Point]:
     kept = []
     for (x0, y0), (x1, y1) in itertools.pairwise(polygon + polygon[:1]):
         depth0, depth1 = depth_inside(x0, y0), depth_inside(x1, y1)
         if depth0 >= 0:
             kept.append((x0, y0))
         if depth0 * depth1 < 0:  # this side crosses the frame's edge
-            share = depth0 / (depth0 - depth1)
-            kept.append((x0 + share * (x1 - x0), y0 + share * (y1 - y0)))
+            fraction = depth0 / (depth0 - depth1)
+            kept.append((x0 + fraction * (x1 - x0), y0 + fraction * (y1 - y0)))
     return kept

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from toolkit._base.arguments import check_integer
 from toolkit.vision import _paint
@@ -13,6 +13,8 @@ from toolkit.vision._overlays.box_shapes import Boxes, read_boxes
 from toolkit.vision._overlays.legend import labels_and_scores, read_legend
 from toolkit.vision._pictures.canvas import as_kind_of, as_tensor, line_width, new_canvas, text_size
 from toolkit.vision._pictures.levels import Normalisation
+from toolkit.vision._text.labels import draw_labels, read_labels
+from toolkit.vision._text.renderer import TextRenderer
 from toolkit.vision._types import (
     Colour,
     ColoursLike,
@@ -27,15 +29,15 @@ from toolkit.vision._types import (
     ScoresLike,
     size_of,
 )
-from toolkit.vision._writing.labels import draw_labels, read_labels
-from toolkit.vision._writing.lettering import Lettering
 
 if TYPE_CHECKING:
     import torch
 
+    from toolkit.vision._types import ImageT
+
 
 def draw_boxes(
-    image: ImageLike,
+    image: ImageT | FilePath,
     boxes: NumbersLike | ResultLike,
     labels: LabelsLike | None = None,
     scores: ScoresLike | None = None,
@@ -53,7 +55,7 @@ def draw_boxes(
     min_score: float | None = None,
     dashed: bool = False,
     angles: str | None = None,
-) -> Any:  # the kind of image that came in; a union here would make every caller narrow it
+) -> ImageT:
     """Draw labelled boxes on a copy of an image.
 
     >>> import numpy as np
@@ -94,14 +96,14 @@ def draw_boxes(
     with PendingWarnings() as pending:
         canvas = new_canvas(image, Normalisation.read(mean, std), pending)
         width = line_width(canvas, width)
-        lettering = Lettering(font, text_size(canvas, font_size), pending)
+        renderer = TextRenderer(font, text_size(canvas, font_size), pending)
         result = as_result(boxes, "boxes")
         shapes = read_boxes(result["boxes"], format, angles, scale, size_of(canvas), pending)
         labels, scores = labels_and_scores(result, labels, scores)
         legend = read_legend(shapes.count, "boxes", labels, scores, names, colors)
-        shapes = shapes.select(legend.reaching(min_score), size_of(canvas), pending)
+        shapes = shapes.select(legend.indices_to_draw(min_score), size_of(canvas), pending)
         _draw_shapes(canvas, shapes, legend.colours, width, fill, dashed)
-        legend.write(canvas, shapes.anchors(), shapes.rectangles.values(), lettering)
+        legend.write(canvas, shapes.anchors(), shapes.rectangles.values(), renderer)
     return as_kind_of(image, canvas)
 
 
@@ -135,8 +137,8 @@ def draw_bounding_boxes(
     Args:
         image: As in `draw_boxes`, like every argument that is not listed here.
         label_colors: Of the text. By default that is the colour of its box, or black with `fill_labels`.
-        label_background_colors: Of the plates that `fill_labels` draws. By default each has the colour of its box.
-        fill_labels: Whether to put each label on a plate.
+        label_background_colors: Of the backgrounds that `fill_labels` draws. By default each has the colour of its box.
+        fill_labels: Whether to fill the background of each label.
 
     Returns:
         A uint8 RGB tensor on the CPU, as CHW, whatever kind of image came in.
@@ -147,20 +149,22 @@ def draw_bounding_boxes(
     with PendingWarnings() as pending:
         canvas = new_canvas(image, Normalisation.read(mean, std), pending)
         width = check_integer("width", width, least=0)
-        lettering = Lettering(font, text_size(canvas, font_size), pending)
+        renderer = TextRenderer(font, text_size(canvas, font_size), pending)
         shapes = read_boxes(boxes, format, angles, scale, size_of(canvas), pending, overhang=width)
         shapes = shapes.select(range(shapes.count), size_of(canvas), pending)
         names = read_labels(labels, shapes.count, "boxes")
         colours = read_colours(colors, names)
-        inks = [BLACK] * shapes.count if fill_labels else colours
+        text_colours = [BLACK] * shapes.count if fill_labels else colours
         if label_colors is not None:
-            inks = read_colours(label_colors, names, "label_colors")
-        plates = colours if fill_labels else None
+            text_colours = read_colours(label_colors, names, "label_colors")
+        backgrounds = colours if fill_labels else None
         if fill_labels and label_background_colors is not None:
-            plates = read_colours(label_background_colors, names, "label_background_colors")
+            backgrounds = read_colours(label_background_colors, names, "label_background_colors")
         no_scores = [None] * shapes.count
         _draw_shapes(canvas, shapes, colours, width, bool(fill))
-        draw_labels(canvas, shapes.anchors(), shapes.rectangles.values(), names, no_scores, lettering, inks, plates)
+        draw_labels(
+            canvas, shapes.anchors(), shapes.rectangles.values(), names, no_scores, renderer, text_colours, backgrounds
+        )
     return as_tensor(canvas)
 
 

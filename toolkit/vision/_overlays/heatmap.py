@@ -1,27 +1,29 @@
-"""Laying attention or saliency over an image."""
+"""Drawing attention or saliency over an image."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from toolkit.vision._inputs import PendingWarnings, as_array
 from toolkit.vision._overlays.fit import Frame, read_fit
 from toolkit.vision._overlays.patch_grids import patch_grid
-from toolkit.vision._pictures.canvas import as_kind_of, from_palette, lay_over, new_canvas, read_opacity
+from toolkit.vision._pictures.canvas import as_kind_of, composite, from_palette, new_canvas, read_opacity
 from toolkit.vision._pictures.levels import Normalisation
-from toolkit.vision._types import Array, ImageLike, NumbersLike, Pixels, Size, size_of
+from toolkit.vision._types import Array, FilePath, NumbersLike, Pixels, Size, size_of
 
 if TYPE_CHECKING:
     from matplotlib.colors import Colormap
 
+    from toolkit.vision._types import ImageT
+
 _CLEAR = 256  # the row of the palette for NaN
-_MOST_STRETCH = 4  # a map whose proportions differ by more, from the image's and a square's, is likely no map
+_MOST_STRETCH = 4  # beyond this factor from the image's aspect ratio and from 1, the rows may be attention heads
 
 
 def draw_heatmap(
-    image: ImageLike,
+    image: ImageT | FilePath,
     values: NumbersLike,
     *,
     colormap: str | Colormap = "viridis",
@@ -30,7 +32,7 @@ def draw_heatmap(
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
     fit: str | None = None,
-) -> Any:  # the kind of image that came in, as in `draw_boxes`
+) -> ImageT:
     """Lay a map of values, in colour, over a copy of an image.
 
     >>> import numpy as np
@@ -69,7 +71,7 @@ def draw_heatmap(
         keys = (fractions * 256).clip(0, 255).astype(np.uint16)
         if not known.all():
             keys[frame.resize(~known, smooth=False)] = _CLEAR
-        lay_over(canvas, from_palette(keys, palette))
+        composite(canvas, from_palette(keys, palette))
     return as_kind_of(image, canvas)
 
 
@@ -127,7 +129,7 @@ def _normalised(plane: Array, limits: NumbersLike | None) -> Array:
 
 
 def _resize(fractions: Array, known: Array, frame: Frame) -> Array:
-    """Bilinear among the known values alone, so that a NaN does not darken its neighbours."""
+    """Resize bilinearly, using only the known values, so that a NaN does not darken its neighbours."""
     resized = frame.resize(fractions)
     if known.all():
         return resized

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from toolkit._base.arguments import check_number
-from toolkit.vision._colours import ink_on
+from toolkit.vision._colours import text_colour_on
 from toolkit.vision._inputs import PendingWarnings, as_array, to_builtin
 from toolkit.vision._overlays.legend import read_legend, read_threshold
 from toolkit.vision._overlays.scale import pixels_per_unit
 from toolkit.vision._paint import lines
 from toolkit.vision._pictures.canvas import as_kind_of, line_width, new_canvas, text_size
 from toolkit.vision._pictures.levels import Normalisation
+from toolkit.vision._text.renderer import TextRenderer
 from toolkit.vision._types import (
     Array,
     Colour,
     ColoursLike,
     FilePath,
-    ImageLike,
     LabelsLike,
     NamesLike,
     NumbersLike,
@@ -29,7 +29,9 @@ from toolkit.vision._types import (
     ScaleLike,
     size_of,
 )
-from toolkit.vision._writing.lettering import Lettering
+
+if TYPE_CHECKING:
+    from toolkit.vision._types import ImageT
 
 # The skeleton of the person category in COCO's keypoint annotations, counted from 0. The points are the nose, and then
 # the left and right eye, ear, shoulder, elbow, wrist, hip, knee and ankle.
@@ -41,7 +43,7 @@ _COCO_HEAD = ((1, 2), (0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6))
 
 
 def draw_keypoints(
-    image: ImageLike,
+    image: ImageT | FilePath,
     keypoints: NumbersLike,
     *,
     skeleton: str | NumbersLike | None = None,
@@ -56,7 +58,7 @@ def draw_keypoints(
     font_size: int | None = None,
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
-) -> Any:  # the kind of image that came in, as in `draw_boxes`
+) -> ImageT:
     """Draw points, and the limbs that join them, on a copy of an image.
 
     >>> import numpy as np
@@ -86,7 +88,7 @@ def draw_keypoints(
         size = size_of(canvas)
         width = line_width(canvas, width)
         radius = 1.5 * width + 1 if radius is None else check_number("radius", radius)
-        lettering = Lettering(font, text_size(canvas, font_size), pending)
+        renderer = TextRenderer(font, text_size(canvas, font_size), pending)
         values = _read_keypoints(keypoints)
         if values.ndim == 2:
             are_separate = skeleton is None and _has_one_each(labels, colors, len(values))
@@ -108,7 +110,7 @@ def draw_keypoints(
         _draw_instances(canvas, points, found, limbs, legend.colours, width, radius)
         visible = np.flatnonzero(in_frame.any(axis=-1)).tolist()
         anchors = {index: _around_highest(points[index][in_frame[index]], radius) for index in visible}
-        legend.write(canvas, anchors, anchors.values(), lettering)
+        legend.write(canvas, anchors, anchors.values(), renderer)
     return as_kind_of(image, canvas)
 
 
@@ -127,7 +129,7 @@ def _read_keypoints(keypoints: NumbersLike) -> Array:
     return values
 
 
-def _has_one_each(labels: Any, colors: Any, count: int) -> bool:
+def _has_one_each(labels: object, colors: object, count: int) -> bool:
     """Whether there are `count` labels or colours."""
     labels, colors = to_builtin(labels), to_builtin(colors)
     if isinstance(labels, list | tuple) and len(labels) == count:
@@ -187,9 +189,9 @@ def _draw_instances(
     width: int,
     radius: float,
 ) -> None:
-    fills, rims = np.array(colours), np.array([ink_on(colour) for colour in colours])
+    fills, rims = np.array(colours), np.array([text_colour_on(colour) for colour in colours])
     pairs = np.array(limbs, int).reshape(-1, 2)
-    has_both_ends = found[:, pairs].all(axis=-1)
+    has_both_ends = found[:, pairs[:, 0]] & found[:, pairs[:, 1]]
     lines(canvas, points[:, pairs][has_both_ends], fills[has_both_ends.nonzero()[0]], width)
     discs, owners = np.tile(points[found], 2), found.nonzero()[0]
     lines(canvas, discs, rims[owners], 2 * radius + 2)  # a rim, to stand out from limbs and background

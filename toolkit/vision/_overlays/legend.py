@@ -1,4 +1,4 @@
-"""The label, score and colour of each thing that is drawn, read alike for boxes, masks and keypoints."""
+"""The label, score and colour of each box, mask or keypoint instance."""
 
 from __future__ import annotations
 
@@ -9,37 +9,47 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit._base.text import abridge
-from toolkit.vision._colours import ink_on, read_colours
+from toolkit.vision._colours import read_colours, text_colour_on
 from toolkit.vision._inputs import is_collection, to_builtin
 from toolkit.vision._overlays.palette import class_colour
-from toolkit.vision._types import Colour, Label, NamesLike, Pixels, Rectangle
-from toolkit.vision._writing.labels import draw_labels, read_labels, read_scores
-from toolkit.vision._writing.lettering import Lettering
+from toolkit.vision._text.labels import draw_labels, read_labels, read_scores
+from toolkit.vision._text.renderer import TextRenderer
+from toolkit.vision._types import (
+    Colour,
+    ColourLike,
+    ColoursLike,
+    Label,
+    LabelsLike,
+    NamesLike,
+    Pixels,
+    Rectangle,
+    ScoresLike,
+)
 
 
 @dataclass(frozen=True)
 class Legend:
-    """The lists have an item for each thing given."""
+    """Each list has an item for every shape that was passed in."""
 
     labels: list[Label]
     scores: list[float | None]
     colours: list[Colour]
-    ignored: frozenset[int] = frozenset()  # the indices of the things whose class is not to be drawn
+    ignored: frozenset[int] = frozenset()  # the indices of the shapes whose class is not to be drawn
 
     def write(
         self,
         canvas: Pixels,
         anchors: Mapping[int, Rectangle],
         obstacles: Iterable[Rectangle],
-        lettering: Lettering,
+        renderer: TextRenderer,
         centred: Container[int] = (),
     ) -> None:
-        """Write each label on a plate of its colour, where `draw_labels` puts it."""
-        inks = [ink_on(colour) for colour in self.colours]
-        draw_labels(canvas, anchors, obstacles, self.labels, self.scores, lettering, inks, self.colours, centred)
+        """Write each label on a background of its colour, where `draw_labels` puts it."""
+        text_colours = [text_colour_on(colour) for colour in self.colours]
+        draw_labels(canvas, anchors, obstacles, self.labels, self.scores, renderer, text_colours, self.colours, centred)
 
-    def reaching(self, min_score: float | None) -> list[int]:
-        """The indices of the things to draw. One without a score among scored ones is kept."""
+    def indices_to_draw(self, min_score: float | None) -> list[int]:
+        """The shapes that are not ignored and reach `min_score`. A shape whose score is None is kept."""
         scores = {index: score for index, score in enumerate(self.scores) if index not in self.ignored}
         if min_score is None:
             return list(scores)
@@ -51,35 +61,37 @@ class Legend:
 
 def read_legend(
     count: int,
-    things: str,
-    labels: Any,
-    scores: Any,
+    noun: str,
+    labels: object,
+    scores: object,
     names: NamesLike | None,
-    colors: Any,
+    colors: ColoursLike | None,
     ignore: Container[Label] = (),
 ) -> Legend:
-    given = read_labels(labels, count, things)
-    confidences = read_scores(scores, count, things)
+    given = read_labels(labels, count, noun)
+    confidences = read_scores(scores, count, noun)
     ignored = frozenset(index for index, label in enumerate(given) if label in ignore)
     given = [None if label in ignore else label for label in given]  # such a class needs no name
     if names is None:
-        return Legend(given, confidences, read_colours(colors, given, things=things), ignored)
+        return Legend(given, confidences, read_colours(colors, given, noun=noun), ignored)
 
     classes = _read_names(names)
     unknown = sorted({label for label in given if isinstance(label, int) and label not in classes})
     if unknown:
         raise ValueError(
             f"names has no class {abridge(unknown)}, only {abridge(list(classes))}; give a name for every class id"
-            + (", or pass ignore= for one that marks no class" if things == "classes" else "")
+            + (", or pass ignore= for one that marks no class" if noun == "classes" else "")
         )
     written: list[Label] = [classes[label] if isinstance(label, int) else label for label in given]
     if colors is None or isinstance(colors, Mapping):
         by_class = _colours_by_class(classes, colors or {})
         colors = {label: by_class[label] for label in given if label in by_class}
-    return Legend(written, confidences, read_colours(colors, given, things=things), ignored)
+    return Legend(written, confidences, read_colours(colors, given, noun=noun), ignored)
 
 
-def labels_and_scores(result: Mapping[str, Any], labels: Any, scores: Any) -> tuple[Any, Any]:
+def labels_and_scores(
+    result: Mapping[str, Any], labels: LabelsLike | None, scores: ScoresLike | None
+) -> tuple[LabelsLike | None, ScoresLike | None]:
     """Those that the caller passed, or else those of a result dict."""
     for key in ("text_labels", "labels", "class_labels"):  # zero-shot detectors, most others, and DETR's targets
         if labels is None:
@@ -87,7 +99,7 @@ def labels_and_scores(result: Mapping[str, Any], labels: Any, scores: Any) -> tu
     return labels, result.get("scores") if scores is None else scores
 
 
-def read_threshold(name: str, value: Any) -> float:
+def read_threshold(name: str, value: object) -> float:
     number = to_builtin(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number")
@@ -108,10 +120,10 @@ def _read_names(names: NamesLike) -> dict[int, str]:
     return dict(sorted(classes.items()))
 
 
-def _colours_by_class(classes: dict[int, str], chosen: Mapping[Any, Any]) -> dict[Any, Any]:
+def _colours_by_class(classes: dict[int, str], chosen: Mapping[Label, ColourLike]) -> dict[Label, ColourLike]:
     """A colour for each class under both its id and its name. The caller may have chosen one under either."""
     colours = {to_builtin(key): colour for key, colour in chosen.items()}
-    by_class: dict[Any, Any] = {}
+    by_class: dict[Label, ColourLike] = {}
     for position, (class_id, name) in enumerate(classes.items()):
         by_class[class_id] = colours.get(class_id, colours.get(name, class_colour(position)))
         by_class.setdefault(name, by_class[class_id])

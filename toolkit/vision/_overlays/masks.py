@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,20 +16,20 @@ from toolkit.vision._overlays.mask_layers import LabelMap, Layers, stack_layers
 from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, read_masks
 from toolkit.vision._pictures.canvas import (
     as_kind_of,
+    composite,
     from_palette,
-    lay_over,
     line_width,
     new_canvas,
     read_opacity,
     text_size,
 )
 from toolkit.vision._pictures.levels import Normalisation
+from toolkit.vision._text.renderer import TextRenderer
 from toolkit.vision._types import (
     Array,
     Colour,
     ColoursLike,
     FilePath,
-    ImageLike,
     LabelsLike,
     MasksLike,
     NamesLike,
@@ -39,13 +39,15 @@ from toolkit.vision._types import (
     ScoresLike,
     size_of,
 )
-from toolkit.vision._writing.lettering import Lettering
+
+if TYPE_CHECKING:
+    from toolkit.vision._types import ImageT
 
 _BAND = 64  # rows painted at once; few enough to stay in the CPU's cache, which halves the time at 1080p
 
 
 def draw_masks(
-    image: ImageLike,
+    image: ImageT | FilePath,
     masks: MasksLike | ResultLike,
     labels: LabelsLike | None = None,
     scores: ScoresLike | None = None,
@@ -62,7 +64,7 @@ def draw_masks(
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
     fit: str | None = None,
-) -> Any:  # the kind of image that came in, as in `draw_boxes`
+) -> ImageT:
     """Tint, outline and label masks on a copy of an image, with small masks over large ones.
 
     >>> import numpy as np
@@ -99,7 +101,7 @@ def draw_masks(
         alpha = read_opacity(opacity)
         ignored = _read_ignored(ignore)
         threshold = None if threshold is None else read_threshold("threshold", threshold)
-        lettering = Lettering(font, text_size(canvas, font_size), pending)
+        renderer = TextRenderer(font, text_size(canvas, font_size), pending)
 
         result = as_result(_from_sam_records(masks), "masks", "segmentation")
         segments = result.get("segments_info")
@@ -122,7 +124,7 @@ def draw_masks(
                 advice = "pass labels=, or for a semantic model's logits pass logits.argmax(0)"
                 pending.add("names", f"names was not used, since these {len(stack)} masks have no labels; {advice}")
             threshold = default_threshold(stack, pending) if threshold is None else threshold
-            layers = stack_layers(stack, legend.reaching(min_score), threshold, frame)
+            layers = stack_layers(stack, legend.indices_to_draw(min_score), threshold, frame)
         else:
             label_map = LabelMap(plane, frame)
             if segments is None:
@@ -131,10 +133,10 @@ def draw_masks(
             else:
                 ids = result["ids"]
                 legend = read_legend(len(ids), "segments", labels, scores, names, colors, ignored)
-            layers = label_map.layers(ids, legend.reaching(min_score))
+            layers = label_map.layers(ids, legend.indices_to_draw(min_score))
 
         _paint_layers(canvas, layers, legend.colours, alpha, width, side_by_side=plane is not None)
-        label_masks(canvas, layers, legend, lettering)
+        label_masks(canvas, layers, legend, renderer)
     return as_kind_of(image, canvas)
 
 
@@ -146,7 +148,7 @@ def _from_sam_records(masks: MasksLike | ResultLike) -> object:
     return [item["segmentation"] for item in masks] if are_records else masks
 
 
-def _read_ignored(ignore: Any) -> set[int]:
+def _read_ignored(ignore: object) -> set[int]:
     given = [] if ignore is None else to_builtin(ignore)
     ids = [as_integer(item) for item in (given if is_collection(given) else [given])]
     if None in ids:
@@ -163,15 +165,17 @@ def _segment_columns(segments: Sequence[Mapping[str, Any]]) -> dict[str, list[An
     }
 
 
-def _legend_of_classes(ids: list[int], labels: Any, scores: Any, names: NamesLike | None, colors: Any) -> Legend:
+def _legend_of_classes(
+    ids: list[int], labels: object, scores: object, names: NamesLike | None, colors: ColoursLike | None
+) -> Legend:
     if labels is not None or scores is not None:
         raise ValueError(
             "masks is a map of class ids, which takes no labels or scores; pass names= to label its classes, "
             "or pass boolean masks"
         )
-    colors = to_builtin(colors)
-    if isinstance(colors, list | tuple) and colors and not isinstance(colors[0], int | float):
-        colors = dict(enumerate(colors))  # a palette goes by class id, whichever classes this picture holds
+    palette = to_builtin(colors)
+    if isinstance(palette, list | tuple) and palette and not isinstance(palette[0], int | float):
+        colors = dict(enumerate(palette))  # a palette goes by class id, whichever classes this picture holds
     legend = read_legend(len(ids), "classes", ids, None, names, colors)
     return legend if names is not None else Legend([None] * len(ids), legend.scores, legend.colours)
 
@@ -179,7 +183,7 @@ def _legend_of_classes(ids: list[int], labels: Any, scores: Any, names: NamesLik
 def _paint_layers(
     canvas: Pixels, layers: Layers, colours: Sequence[Colour], alpha: int, width: int, side_by_side: bool
 ) -> None:
-    """A mask is outlined where it meets what lies beneath it. Classes lie `side_by_side`, so each outlines its side."""
+    """Outline a mask where it meets a lower layer. Classes lie `side_by_side`, so both sides of a border get one."""
     tints = [(0, 0, 0, 0), *((*colours[index], alpha) for index in layers.order)]
     edges = [(0, 0, 0, 0), *((*colours[index], 255) for index in layers.order)]
     palette = np.array(tints + edges, np.uint8)
@@ -192,14 +196,14 @@ def _paint_layers(
         left, right = columns[0], columns[-1] + 1
         depths = layers.depths[top : top + _BAND, left:right]
         surroundings = padded[top : top + _BAND + 2 * width, left : right + 2 * width]
-        is_edge = _spread(surroundings, width, np.minimum) != depths
+        is_edge = _filter(surroundings, width, np.minimum) != depths
         if side_by_side:
-            is_edge |= _spread(surroundings, width, np.maximum) != depths
-        lay_over(canvas[top : top + _BAND, left:right], from_palette(depths + is_edge * first_edge, palette))
+            is_edge |= _filter(surroundings, width, np.maximum) != depths
+        composite(canvas[top : top + _BAND, left:right], from_palette(depths + is_edge * first_edge, palette))
 
 
-def _spread(values: Array, reach: int, pick: Callable[[Array, Array], Array]) -> Array:
-    """The least or greatest value in the square around each pixel, without a border of `reach` pixels."""
+def _filter(values: Array, reach: int, pick: Callable[[Array, Array], Array]) -> Array:
+    """A min or max filter over a square of radius `reach`. The result lacks a border of that width."""
     covered = 1
     while covered < 2 * reach + 1:  # each step at most doubles the side of the square
         step = min(covered, 2 * reach + 1 - covered)

@@ -1,4 +1,8 @@
-"""Colours for a known list of classes, each as far as possible from all those before it."""
+"""Colours for a known list of classes, each as far as possible from all those before it.
+
+This is farthest-point sampling of the RGB cube, in a space where distance follows perceived difference. It is greedy,
+so a class keeps its colour when more are added after it.
+"""
 
 import functools
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from PIL import Image
@@ -13,23 +13,24 @@ from toolkit._base.imports import is_tensor
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._pictures.images import is_pil_or_path, pixels_to_pil, read_image
 from toolkit.vision._pictures.levels import Normalisation
-from toolkit.vision._types import Array, ImageLike, Pixels
+from toolkit.vision._types import Array, FilePath, ImageLike, Pixels
 
 if TYPE_CHECKING:
     import torch
 
+    from toolkit.vision._types import ImageT
+
 
 def new_canvas(image: ImageLike, normalisation: Normalisation | None, pending: PendingWarnings) -> Pixels:
-    pixels = read_image(image, normalisation, pending, is_backdrop=True)
+    pixels = read_image(image, normalisation, pending, is_background=True)
     if pixels.flags.c_contiguous:
         return pixels.copy()
     return np.stack([pixels[..., channel] for channel in range(3)], axis=-1)  # faster than a strided copy
 
 
-def as_kind_of(image: ImageLike, canvas: Pixels) -> Image.Image | Pixels | torch.Tensor:
-    if is_pil_or_path(image):
-        return pixels_to_pil(canvas)
-    return as_tensor(canvas) if is_tensor(image) else canvas
+def as_kind_of(image: ImageT | FilePath, canvas: Pixels) -> ImageT:
+    convert = pixels_to_pil if is_pil_or_path(image) else as_tensor if is_tensor(image) else np.asarray
+    return cast("ImageT", convert(canvas))
 
 
 def as_tensor(canvas: Pixels) -> torch.Tensor:
@@ -49,11 +50,11 @@ def text_size(canvas: Pixels, given: int | None) -> int:
 
 
 def read_opacity(opacity: float) -> int:
-    """A share in 0-1 as a level in 0-255."""
-    share = check_number("opacity", opacity, allow_zero=True)
-    if share > 1:
+    """Convert an opacity in 0-1 to an alpha in 0-255."""
+    fraction = check_number("opacity", opacity, allow_zero=True)
+    if fraction > 1:
         raise ValueError(f"opacity is {opacity!r}; expected a number from 0 to 1")
-    return round(255 * share)
+    return round(255 * fraction)
 
 
 def from_palette(keys: Array, palette: Pixels) -> Image.Image:
@@ -62,7 +63,7 @@ def from_palette(keys: Array, palette: Pixels) -> Image.Image:
     return Image.fromarray(words.take(keys).view(np.uint8).reshape(*keys.shape, 4))
 
 
-def lay_over(canvas: Pixels, overlay: Image.Image) -> None:
+def composite(canvas: Pixels, overlay: Image.Image) -> None:
     """Blend an RGBA picture of the same size into the canvas. Pillow blends several times as fast as numpy."""
     picture = Image.fromarray(canvas)
     picture.paste(overlay, mask=overlay)

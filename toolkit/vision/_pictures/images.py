@@ -1,11 +1,10 @@
-"""The one way in: any image, or collection of images, as uint8 RGB."""
+"""Converting any image, or collection of images, to uint8 RGB."""
 
 from __future__ import annotations
 
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -55,24 +54,24 @@ def to_pil(image: ImageLike, *, mean: NumbersLike | None = None, std: NumbersLik
 
 
 def read_image(
-    image: Any, normalisation: Normalisation | None, pending: PendingWarnings, *, is_backdrop: bool = False
+    image: ImageLike, normalisation: Normalisation | None, pending: PendingWarnings, *, is_background: bool = False
 ) -> Pixels:
-    """One image as HWC RGB, which may be a view of the caller's memory. A backdrop may be black unremarked."""
-    batch = _read_batch(image, normalisation, pending, is_backdrop)
+    """One image as HWC RGB, which may be a view of the caller's memory. A background may be black with no warning."""
+    batch = _read_batch(image, normalisation, pending, is_background)
     if len(batch) != 1:
         raise ValueError(
-            f"expected one image, but shape {tuple(np.shape(image))} is a batch of {len(batch)}; "
+            f"expected one image, but shape {tuple(getattr(image, 'shape', batch.shape))} is a batch of {len(batch)}; "
             "pick one, or pass the batch to image_grid"
         )
     pixels: Pixels = batch[0]
     return pixels
 
 
-def read_images(images: Any, normalisation: Normalisation | None, pending: PendingWarnings) -> Iterator[Pixels]:
+def read_images(images: object, normalisation: Normalisation | None, pending: PendingWarnings) -> Iterator[Pixels]:
     """An image, a batch, or an iterable of either, one picture at a time."""
     is_single = is_pil_or_path(images) or _is_numeric(images)
-    is_unreadable = isinstance(images, Mapping | bytes) or not isinstance(images, Iterable)  # `_read_batch` says so
-    items = [images] if is_single or is_unreadable else images
+    is_unreadable = isinstance(images, Mapping | bytes)  # `_read_batch` raises the error
+    items = images if isinstance(images, Iterable) and not (is_single or is_unreadable) else [images]
     count = 0
     for item in items:
         batch = _read_batch(item, normalisation, pending)
@@ -106,7 +105,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def _read_batch(
-    image: Any, normalisation: Normalisation | None, pending: PendingWarnings, is_backdrop: bool = False
+    image: object, normalisation: Normalisation | None, pending: PendingWarnings, is_background: bool = False
 ) -> Pixels:
     if isinstance(image, str | os.PathLike):
         with Image.open(image) as opened:  # which refuses a decompression bomb
@@ -114,7 +113,7 @@ def _read_batch(
                 opened.load()
             except OSError as error:  # Pillow does not say which file is truncated
                 raise OSError(f"cannot decode the image {os.fspath(image)!r}: {error}") from error
-            return _read_batch(opened, normalisation, pending, is_backdrop)
+            return _read_batch(opened, normalisation, pending, is_background)
     if isinstance(image, Image.Image):
         batch = _to_nhwc(_decode(image), channels_first=False)
     elif _is_numeric(image):
@@ -125,7 +124,7 @@ def _read_batch(
         return np.empty((0, 1, 1, 3), np.uint8)
     colour = to_bytes(batch[..., :3], normalisation, pending)
     channels = batch.shape[-1]
-    if channels == 1 and not is_backdrop:
+    if channels == 1 and not is_background:
         warn_if_black(batch, colour, pending)
     if channels == 4:  # laid over white
         alpha = to_bytes(batch[..., 3:], None, pending).astype(np.uint16)
@@ -151,7 +150,7 @@ def _upright(image: Image.Image) -> Image.Image:
     image.load()  # a TIFF turns itself as it loads
     try:
         turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
-    except (SyntaxError, ValueError, struct.error):  # damaged metadata, which viewers pass over too
+    except (SyntaxError, ValueError, struct.error):  # damaged metadata, which viewers ignore too
         return image
     return image if turn is None else image.transpose(turn)
 

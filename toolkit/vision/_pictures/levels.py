@@ -1,18 +1,18 @@
 """Deciding which values of an image are black and white, and turning it into bytes."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from toolkit.vision._inputs import PendingWarnings, as_array
 from toolkit.vision._types import Array, Pixels
 
-# Bicubic and Lanczos resizing overshoot both ends of the range by up to about this share of it.
-OVERSHOOT = 0.15
+# Bicubic and Lanczos resizing overshoot both ends of the range by up to about this fraction of it.
+_OVERSHOOT = 0.15
 # Fractional values that all stay below this are standardised data, and not a 0-255 image that is black all over.
 _DARKEST = 8
-_ALL_BUT_BLACK = 40  # of 255; above the class ids of Pascal VOC and Cityscapes
+_NEARLY_BLACK = 40  # of 255; above the class ids of Pascal VOC and Cityscapes
 _BLOCK = 1 << 15  # values converted at once, or one image if it has more; few enough to stay in the CPU's cache
 
 
@@ -24,7 +24,7 @@ class Normalisation:
     std: Array
 
     @classmethod
-    def read(cls, mean: Any, std: Any) -> Self | None:
+    def read(cls, mean: object, std: object) -> Self | None:
         if mean is None and std is None:
             return None
         if mean is None or std is None:
@@ -53,6 +53,8 @@ def to_bytes(batch: Array, normalisation: Normalisation | None, pending: Pending
             f"{batch.size - finite.size:,} of an image's {batch.size:,} values are NaN or infinite; "
             "NaN and -inf are drawn dark, and +inf bright",
         )
+    gain: Array | float
+    offset: Array | float
     if normalisation is not None and batch.dtype.kind == "f":
         gain, offset = _gain_and_offset(normalisation, batch, pending)
     elif white := _white_level(batch, low, high):
@@ -68,7 +70,7 @@ def to_bytes(batch: Array, normalisation: Normalisation | None, pending: Pending
 
 
 def warn_if_black(values: Array, grey: Pixels, pending: PendingWarnings) -> None:
-    """Say so if a batch of one channel holds something that its `grey` levels are too dark to show."""
+    """Warn if a one-channel batch has content, but its `grey` levels are too dark to show it."""
     if values.dtype.kind == "b":
         return
     low, high = values.min(), values.max()
@@ -79,7 +81,7 @@ def warn_if_black(values: Array, grey: Pixels, pending: PendingWarnings) -> None
         brightest = grey.max(initial=0, where=grey != 255) or 255
     # Attention sums to 1, so it is black all over even when one patch takes much of it.
     is_distribution = low > 0 and values[0].size >= 49 and values[0].sum() <= 1.01
-    if brightest > _ALL_BUT_BLACK and not is_distribution:
+    if brightest > _NEARLY_BLACK and not is_distribution:
         return
     if (values % 1 == 0).all():
         advice = "if it is a mask or a label map, draw it with draw_masks(image, masks)"
@@ -90,7 +92,7 @@ def warn_if_black(values: Array, grey: Pixels, pending: PendingWarnings) -> None
 
 def _white_level(batch: Array, low: float, high: float) -> int | None:
     """The value of white, if the range is a usual one."""
-    slack = OVERSHOOT if batch.dtype.kind == "f" else 0
+    slack = _OVERSHOOT if batch.dtype.kind == "f" else 0
     if low < -slack * high:
         return None
     if high <= 1 + slack:
@@ -100,7 +102,7 @@ def _white_level(batch: Array, low: float, high: float) -> int | None:
     return 65535 if batch.dtype.name == "uint16" and high >= 4096 else None  # 12-bit data would be all but black
 
 
-def _gain_and_offset(normalisation: Normalisation, batch: Array, pending: PendingWarnings) -> tuple[Any, Any]:
+def _gain_and_offset(normalisation: Normalisation, batch: Array, pending: PendingWarnings) -> tuple[Array, Array]:
     # Three equal numbers, as image processors hold them, serve a grey image too.
     mean, std = _one_if_equal(normalisation.mean), _one_if_equal(normalisation.std)
     if max(mean.size, std.size) > batch.shape[-1]:

@@ -14,8 +14,8 @@ from toolkit._base.text import abridge, printable
 from toolkit.vision._cache import ArrayCache
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._paint import blend
+from toolkit.vision._text.fonts import Font, load, read_font, split_by_font
 from toolkit.vision._types import Colour, FilePath, Pixels
-from toolkit.vision._writing.fonts import Font, load, read_font, split_by_font
 
 _ELLIPSIS = "…"
 _MOST_LINES = 3
@@ -27,7 +27,7 @@ class _Word(NamedTuple):
     missing: str  # the characters that no font has
 
 
-class Lettering:
+class TextRenderer:
     """One font at one size. Its lines are `height` pixels high, whatever they hold."""
 
     def __init__(self, font: FilePath | None, size: int, pending: PendingWarnings) -> None:
@@ -77,9 +77,9 @@ class Lettering:
         return lines
 
     def write(
-        self, canvas: Pixels, text: str, x: int, y: int, ink: Colour, paper: Colour | None, margin: int = 0
+        self, canvas: Pixels, text: str, x: int, y: int, colour: Colour, background: Colour | None, margin: int = 0
     ) -> None:
-        """Draw a line from its top left corner, with a `margin` at each end, on a plate of `paper` if there is one."""
+        """Draw a line from its top left corner, with a `margin` at each end, on a `background` if there is one."""
         if _right_to_left(text) and not features.check_feature("raqm"):
             self._pending.add(
                 "layout",
@@ -90,15 +90,15 @@ class Lettering:
         for number, word in enumerate(words, 1):
             before = margin if number == 1 else 0
             after = margin if number == len(words) else self._space
-            if paper is None:
+            if background is None:
                 tile = _mask(word, self.font, self.size, before, after)
             else:
-                tile = _tile(word, self.font, self.size, before, after, ink, paper)
+                tile = _tile(word, self.font, self.size, before, after, colour, background)
             area = canvas[y : y + self.height, x : x + tile.shape[1]]
             x += tile.shape[1]
             if tile.shape != area.shape:
                 tile = tile[: area.shape[0], : area.shape[1]]
-            area[...] = blend(area, ink, tile[..., None]) if paper is None else tile
+            area[...] = blend(area, colour, tile[..., None]) if background is None else tile
 
     def _warn_of_missing(self, missing: str) -> None:
         characters = abridge([f"{c!r} (U+{ord(c):04X})" for c in dict.fromkeys(missing)], 3)
@@ -153,7 +153,7 @@ def _lay_out(word: str, font: Font, size: int) -> _Word:
 
 @ArrayCache
 def _mask(word: str, font: Font, size: int, before: int, after: int) -> Pixels:
-    """A word with the blank columns around it, so that words side by side make up their plate."""
+    """A word with the blank columns around it, so that adjacent words form one unbroken background."""
     runs, width, _ = _lay_out(word, font, size)
     mask = Image.new("L", (before + width + after, _line_height(size)))
     baseline = round(size * 0.98)
@@ -163,11 +163,11 @@ def _mask(word: str, font: Font, size: int, before: int, after: int) -> Pixels:
 
 
 @ArrayCache
-def _tile(word: str, font: Font, size: int, before: int, after: int, ink: Colour, paper: Colour) -> Pixels:
-    return _ramp(ink, paper).take(_mask(word, font, size, before, after), axis=0)
+def _tile(word: str, font: Font, size: int, before: int, after: int, colour: Colour, background: Colour) -> Pixels:
+    return _ramp(colour, background).take(_mask(word, font, size, before, after), axis=0)
 
 
 @functools.lru_cache(maxsize=4096)
-def _ramp(ink: Colour, paper: Colour) -> Pixels:
-    """The colour for each of a mask's 256 levels, from paper to ink."""
-    return blend(np.array(paper, np.uint8), ink, np.arange(256, dtype=np.uint8)[:, None])
+def _ramp(colour: Colour, background: Colour) -> Pixels:
+    """The colour for each of a mask's 256 levels, from the background's to the text's."""
+    return blend(np.array(background, np.uint8), colour, np.arange(256, dtype=np.uint8)[:, None])

@@ -13,7 +13,7 @@ class ShownOnceFigure(Figure):
     """A notebook displays the value of a cell, and then every figure that is still open in pyplot."""
 
     def _repr_html_(self) -> str | None:
-        # IPython asks for this whenever it displays the figure. Closing it then spares the second showing, while a
+        # IPython asks for this whenever it displays the figure. Closing it then avoids a second display, while a
         # figure that was assigned or made in a loop stays open and is shown at the end of the cell.
         if "inline" in plt.get_backend():
             plt.close(self)

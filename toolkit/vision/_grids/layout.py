@@ -1,4 +1,4 @@
-"""What `image_grid` and `show` decide alike: the cell, the rows and columns, and the captions."""
+"""The layout that `image_grid` and `show` share: the cell, the rows and columns, and the captions."""
 
 import math
 from collections.abc import Sequence

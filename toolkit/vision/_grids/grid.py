@@ -10,12 +10,12 @@ from PIL import Image
 
 from toolkit._base.arguments import check_integer
 from toolkit.vision._colours import BLACK, WHITE
+from toolkit.vision._grids.layout import count_columns, median_size, most_lines_by_row, read_captions
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._pictures.images import are_in_memory, pixels_to_pil, read_images
 from toolkit.vision._pictures.levels import Normalisation
-from toolkit.vision._sheets.layout import count_columns, median_size, most_lines_by_row, read_captions
+from toolkit.vision._text.renderer import TextRenderer
 from toolkit.vision._types import FilePath, ImageLike, LabelsLike, NumbersLike, Pixels, Size, size_of
-from toolkit.vision._writing.lettering import Lettering
 
 _CAPTIONED_WIDTH = 96  # pixels; a narrower cell has no room for a word or two
 _MOST_PIXELS = 64_000_000  # under the size at which Pillow warns of a decompression bomb
@@ -65,16 +65,16 @@ def image_grid(
         columns = count_columns(len(pictures), columns, cell)
         if font_size is None:
             font_size = round(10 + cell.width / 50)
-        lettering = Lettering(font, font_size, pending)
-        for index, size in enumerate(sizes):  # in place, so that each picture is freed before the sheet is made
+        renderer = TextRenderer(font, font_size, pending)
+        for index, size in enumerate(sizes):  # in place, so that each picture is freed before the grid is made
             pictures[index] = _fit(pictures[index], size, cell)
-        sheet = _tile(pictures, texts, lettering, cell, columns, padding)
-        pictures.clear()  # to make room for Pillow's copy of the sheet
-        return pixels_to_pil(sheet)
+        grid = _tile(pictures, texts, renderer, cell, columns, padding)
+        pictures.clear()  # to make room for Pillow's copy of the grid
+        return pixels_to_pil(grid)
 
 
 def _gather(arriving: Iterable[Pixels], cell: Size | None, most_held: float) -> tuple[list[Pixels], list[Size]]:
-    """The pictures, shrunk as they arrive so that large ones never pile up in memory, and their true sizes.
+    """The pictures and their original sizes. They are shrunk as they arrive, to bound memory.
 
     Without a given cell, n pictures get cells of at most `_MOST_PIXELS / n`, however many follow, so shrinking them to
     that costs no resolution. It is done only when they pass `most_held` pixels in all, so that it is done seldom.
@@ -99,26 +99,26 @@ def _gather(arriving: Iterable[Pixels], cell: Size | None, most_held: float) -> 
 
 
 def _tile(
-    pictures: list[Pixels], texts: list[str], lettering: Lettering, cell: Size, columns: int, padding: int
+    pictures: list[Pixels], texts: list[str], renderer: TextRenderer, cell: Size, columns: int, padding: int
 ) -> Pixels:
-    gap = lettering.size // 4
-    captions = [lettering.wrap(text, cell.width - gap) if text else [] for text in texts]
+    gap = renderer.size // 4
+    captions = [renderer.wrap(text, cell.width - gap) if text else [] for text in texts]
     row_tops = [padding]
     for line_count in most_lines_by_row(captions, columns):
-        caption_height = line_count * lettering.height + 2 * gap if line_count else 0
+        caption_height = line_count * renderer.height + 2 * gap if line_count else 0
         row_tops.append(row_tops[-1] + cell.height + caption_height + padding)
-    sheet = _blank(columns * (cell.width + padding) + padding, row_tops[-1], like=pictures[0])
+    grid = _blank(columns * (cell.width + padding) + padding, row_tops[-1], like=pictures[0])
     for index, tile in enumerate(pictures):
         row, column = divmod(index, columns)
         left, top = padding + column * (cell.width + padding), row_tops[row]
         height, width, _ = tile.shape
         x, y = left + (cell.width - width) // 2, top + (cell.height - height) // 2
-        sheet[y : y + height, x : x + width] = tile
+        grid[y : y + height, x : x + width] = tile
         for number, line in enumerate(captions[index]):
-            beneath = sheet[top + cell.height + gap :, left : left + cell.width]
-            indent = max(cell.width - lettering.width(line), 0) // 2
-            lettering.write(beneath, line, indent, number * lettering.height, BLACK, WHITE)
-    return sheet
+            beneath = grid[top + cell.height + gap :, left : left + cell.width]
+            indent = max(cell.width - renderer.width(line), 0) // 2
+            renderer.write(beneath, line, indent, number * renderer.height, BLACK, WHITE)
+    return grid
 
 
 def _default_cell(sizes: list[Size], captioned: bool) -> Size:
@@ -142,17 +142,19 @@ def _read_cell(cell_size: int | tuple[int, int]) -> Size:
 
 
 def _blank(width: int, height: int, like: Pixels) -> Pixels:
-    """A white HWC sheet in the memory order of `like`, so that pasting is a plain copy."""
+    """A white HWC grid in the memory order of `like`, so that pasting is a plain copy."""
     *_, channel_stride = like.strides
     if channel_stride == 1:
         return np.full((height, width, 3), 255, np.uint8)
     return np.full((3, height, width), 255, np.uint8).transpose(1, 2, 0)
 
 
-def _fit(picture: Pixels, true_size: Size, cell: Size) -> Pixels:
-    factor = min(cell.width / true_size.width, cell.height / true_size.height)
+def _fit(picture: Pixels, original_size: Size, cell: Size) -> Pixels:
+    factor = min(cell.width / original_size.width, cell.height / original_size.height)
     # An enlarged thumbnail shows its pixels as squares, since smoothing would suggest detail that is not there.
-    return _resize(picture, true_size, factor, Image.Resampling.NEAREST if factor >= 2 else Image.Resampling.LANCZOS)
+    return _resize(
+        picture, original_size, factor, Image.Resampling.NEAREST if factor >= 2 else Image.Resampling.LANCZOS
+    )
 
 
 def _shrink(picture: Pixels, most_pixels: float) -> Pixels:
@@ -162,9 +164,9 @@ def _shrink(picture: Pixels, most_pixels: float) -> Pixels:
     return _resize(picture, size, factor, Image.Resampling.HAMMING)
 
 
-def _resize(picture: Pixels, true_size: Size, factor: float, resampling: Image.Resampling) -> Pixels:
+def _resize(picture: Pixels, original_size: Size, factor: float, resampling: Image.Resampling) -> Pixels:
     """`picture` at `factor` times its true size, whether or not it has been shrunk since."""
-    size = max(round(true_size.width * factor), 1), max(round(true_size.height * factor), 1)
+    size = max(round(original_size.width * factor), 1), max(round(original_size.height * factor), 1)
     if size == size_of(picture):
         return picture
     return np.asarray(pixels_to_pil(picture).resize(size, resampling, reducing_gap=2))  # as in Pillow's `thumbnail`

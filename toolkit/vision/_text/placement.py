@@ -1,7 +1,9 @@
 """Finding each label a free spot beside its box, inside the frame.
 
-A label first tries the tracks along its box's edges, then the nearest free stretch of a line, and overlaps only when
-both fail. Spots are handed out one at a time and never moved, so the work grows in step with the number of labels.
+Placement is greedy. A label first slides along the edges of its box; each such horizontal range is a track. Next it
+takes the nearest free spot on one of the evenly spaced lines across the image, and it overlaps others only when both
+fail. A placed label is never moved, so the work is linear in the number of labels, but an early label may take the
+only spot that a later one could have had.
 """
 
 import math
@@ -12,16 +14,16 @@ import numpy as np
 from toolkit.vision._types import Rectangle
 
 Spot = tuple[int, int]  # the top left corner of a label
-Track = tuple[int, int, int]  # a stretch along which a label may slide: its y, and its first and last x
+Track = tuple[int, int, int]  # a range along which a label may slide: its y, and its first and last x
 
 _REACH = 12  # how many lines up or down a label may go; this also bounds the work for each label
 _NEAREST_FIRST = sorted(range(-_REACH, _REACH + 1), key=abs)
 
 
 class Placer:
-    """Hands out spots for labels of one height.
+    """Assigns spots for labels of one height.
 
-    Row y of a byte map marks every x that is closed to a label whose top is at y. Trying a spot is then one search of
+    Row y of a byte map marks every x that is blocked for a label whose top is at y. Trying a spot is then one search of
     one row, however many labels came before, and the result tells how far to slide.
     """
 
@@ -29,9 +31,9 @@ class Placer:
         self._width, frame_height = size
         self._height = height
         self._last_y = max(frame_height - height, 0)
-        self._closed = bytearray((self._last_y + 1) * self._width)
-        self._map = np.frombuffer(self._closed, np.uint8).reshape(-1, self._width)
-        # Labels that leave their boxes share lines, so they pack well; their tethers show between the lines.
+        self._blocked = bytearray((self._last_y + 1) * self._width)
+        self._map = np.frombuffer(self._blocked, np.uint8).reshape(-1, self._width)
+        # Labels that leave their boxes share lines, so they pack well; their leader lines show between the lines.
         self._pitch = height + height // 3
         # For each line, the least width known not to fit, so that a full picture is not searched again.
         self._too_wide = [self._width + 1] * (self._last_y // self._pitch + 1)
@@ -61,7 +63,7 @@ class Placer:
         flush_right = max(home_x, right + 1 - width)
         for y in (above, inside_top, below, inside_bottom):
             yield y, home_x, flush_right
-        # Next the label may hang over a corner, as long as a stretch of its own height still lies along the box.
+        # Next the label may hang over a corner, as long as it overlaps the box's width by its own height.
         leftmost = min(home_x, max(left + self._height - width, 0))
         rightmost = max(home_x, right + 1 - self._height)
         for y in (above, inside_top, below, inside_bottom):
@@ -110,7 +112,7 @@ class Placer:
                 continue
             row = y * self._width
             while x <= stop and x <= last_x:
-                hit = self._closed.rfind(1, row + x, row + x + width)
+                hit = self._blocked.rfind(1, row + x, row + x + width)
                 if hit < 0:
                     return x, y
                 x = hit - row + 1
@@ -120,7 +122,7 @@ class Placer:
         y, x, stop = track
         row = y * self._width
         while x >= stop and x >= 0:
-            hit = self._closed.find(1, row + x, row + x + width + 1)
+            hit = self._blocked.find(1, row + x, row + x + width + 1)
             if hit < 0:
                 return x, y
             x = hit - row - width - 1

@@ -3,27 +3,27 @@
 import math
 import numbers
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from toolkit.vision._inputs import one_for_each
 from toolkit.vision._paint import lines
+from toolkit.vision._text.placement import Placer
+from toolkit.vision._text.renderer import TextRenderer, one_line
 from toolkit.vision._types import Colour, Label, Pixels, Rectangle, Segment, size_of
-from toolkit.vision._writing.lettering import Lettering, one_line
-from toolkit.vision._writing.placement import Placer
 
 
-def read_labels(labels: object, count: int, things: str) -> list[Label]:
-    return [_label(item) for item in one_for_each(labels, "labels", count, things)]
+def read_labels(labels: object, count: int, noun: str) -> list[Label]:
+    return [_label(item) for item in one_for_each(labels, "labels", count, noun)]
 
 
-def read_scores(scores: object, count: int, things: str) -> list[float | None]:
-    items = one_for_each(scores, "scores", count, things)
+def read_scores(scores: object, count: int, noun: str) -> list[float | None]:
+    items = one_for_each(scores, "scores", count, noun)
     for item in items:
         if item is not None and not isinstance(item, float | numbers.Real):
             raise TypeError(f"scores must be one number for each box; got {item!r}")
-    return items
+    return cast("list[float | None]", items)
 
 
 def draw_labels(
@@ -32,9 +32,9 @@ def draw_labels(
     obstacles: Iterable[Rectangle],
     labels: Sequence[Label],
     scores: Sequence[float | None],
-    lettering: Lettering,
-    inks: Sequence[Colour],
-    papers: Sequence[Colour] | None,
+    renderer: TextRenderer,
+    text_colours: Sequence[Colour],
+    backgrounds: Sequence[Colour] | None,
     centred: Container[int] = (),
 ) -> None:
     """Put each label at the anchor of the same index, clear of the other labels and of small obstacles.
@@ -44,8 +44,8 @@ def draw_labels(
     labelled = [i for i in anchors if labels[i] not in (None, "") or scores[i] is not None]
     if not labelled:
         return
-    frame, height = size_of(canvas), lettering.height
-    margin = round(lettering.size / 4)
+    frame, height = size_of(canvas), renderer.height
+    margin = round(renderer.size / 4)
     placer = Placer(frame, height)
     for left, top, right, bottom in obstacles:
         if bottom - top < 3 * height and right - left < 5 * height:  # small enough for a label to hide
@@ -55,21 +55,21 @@ def draw_labels(
     labelled.sort(key=lambda i: -(scores[i] or 0))
     placed, leaders, leader_colours = [], [], []
     for i in labelled:
-        text, width = _fitted_text(labels[i], scores[i], lettering, frame.width - 2 * margin)
+        text, width = _fitted_text(labels[i], scores[i], renderer, frame.width - 2 * margin)
         x, y = placer.place(anchors[i], width + 2 * margin, centred=i in centred)
-        plate = (x, y, x + width + 2 * margin - 1, y + height - 1)
-        if leader := _leader_line(plate, anchors[i]):
+        label_box = (x, y, x + width + 2 * margin - 1, y + height - 1)
+        if leader := _leader_line(label_box, anchors[i]):
             leaders.append(leader)
-            leader_colours.append((papers or inks)[i])
+            leader_colours.append((backgrounds or text_colours)[i])
         placed.append((i, text, x, y))
     if leaders:
-        thickness = max(1, lettering.size // 12)
+        thickness = max(1, renderer.size // 12)
         lines(canvas, np.add(leaders, (thickness - 1) % 2 / 2), leader_colours, thickness)  # on whole pixels
     for i, text, x, y in reversed(placed):
-        lettering.write(canvas, text, x, y, inks[i], papers[i] if papers else None, margin)
+        renderer.write(canvas, text, x, y, text_colours[i], backgrounds[i] if backgrounds else None, margin)
 
 
-def _label(value: Any) -> Label:
+def _label(value: object) -> Label:
     if value is None or type(value) is str:
         return value
     if isinstance(value, list | tuple | dict):
@@ -79,40 +79,40 @@ def _label(value: Any) -> Label:
     return str(value)
 
 
-def _fitted_text(label: Label, score: float | None, lettering: Lettering, room: int) -> tuple[str, int]:
-    """What to write in `room` pixels, and its width. A long name gives way to the score."""
+def _fitted_text(label: Label, score: float | None, renderer: TextRenderer, room: int) -> tuple[str, int]:
+    """What to write in `room` pixels, and its width. A long name is shortened to keep the score."""
     name = "" if label is None else one_line(str(label))
     name = name[: max(room, 1)]  # no character is narrower than a pixel, so the rest need not be measured
     suffix = "" if score is None else f" {score:.2f}"
     text = (name + suffix).lstrip()
-    width = lettering.width(text)
+    width = renderer.width(text)
     if width <= room:
         return text, width
-    room_for_name = room - lettering.width(suffix)
-    if room_for_name > 3 * lettering.size:
-        text = lettering.shorten(name, room_for_name) + suffix
+    room_for_name = room - renderer.width(suffix)
+    if room_for_name > 3 * renderer.size:
+        text = renderer.shorten(name, room_for_name) + suffix
     else:
-        text = lettering.shorten(name or text, room)
-    return text, lettering.width(text)
+        text = renderer.shorten(name or text, room)
+    return text, renderer.width(text)
 
 
-def _leader_line(plate: Rectangle, anchor: Rectangle) -> Segment | None:
+def _leader_line(label_box: Rectangle, anchor: Rectangle) -> Segment | None:
     """The line from a label to its anchor's outline, if the label had to move away from the anchor or into it."""
     left, top, right, bottom = anchor
-    plate_left, plate_top, plate_right, plate_bottom = plate
-    touches_across = plate_left - 2 <= right and left <= plate_right + 2
-    touches_down = plate_top - 1 <= bottom and top <= plate_bottom + 1
+    label_left, label_top, label_right, label_bottom = label_box
+    touches_across = label_left - 2 <= right and left <= label_right + 2
+    touches_down = label_top - 1 <= bottom and top <= label_bottom + 1
     if not (touches_across and touches_down):
-        start = _closest_point(plate, (left + right) // 2, (top + bottom) // 2)
+        start = _closest_point(label_box, (left + right) // 2, (top + bottom) // 2)
         return *start, *_closest_point(anchor, *start)
-    if left < plate_left and plate_right < right and top < plate_top and plate_bottom < bottom:
+    if left < label_left and label_right < right and top < label_top and label_bottom < bottom:
         # In the middle of its box, a label could be taken for that of any object that the box encloses.
-        x, y = (plate_left + plate_right) // 2, (plate_top + plate_bottom) // 2
+        x, y = (label_left + label_right) // 2, (label_top + label_bottom) // 2
         ways_out = [
-            (plate_left, y, left, y),
-            (plate_right, y, right, y),
-            (x, plate_top, x, top),
-            (x, plate_bottom, x, bottom),
+            (label_left, y, left, y),
+            (label_right, y, right, y),
+            (x, label_top, x, top),
+            (x, label_bottom, x, bottom),
         ]
         return min(ways_out, key=lambda way: math.dist(way[:2], way[2:]))
     return None

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from toolkit.vision._grids.layout import count_columns, median_size, most_lines_by_row, read_captions
 from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._pictures.images import read_images
 from toolkit.vision._pictures.levels import Normalisation
-from toolkit.vision._sheets.layout import count_columns, median_size, most_lines_by_row, read_captions
+from toolkit.vision._text.fonts import Font
+from toolkit.vision._text.renderer import TextRenderer
 from toolkit.vision._types import FilePath, ImageLike, LabelsLike, NumbersLike, Size, size_of
-from toolkit.vision._writing.fonts import Font
-from toolkit.vision._writing.lettering import Lettering
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,15 +61,15 @@ def show(
             columns = count
         columns = count_columns(count, columns, size)
         width, height = _cell_inches(size, columns)
-        lettering = Lettering(font, _CAPTION_POINTS * _MEASURING_DPI // 72, pending)
-        wrapped = [lettering.wrap(text, int(width * _MEASURING_DPI)) for text in read_captions(captions, count)]
-        fonts = [lettering.font]
+        renderer = TextRenderer(font, _CAPTION_POINTS * _MEASURING_DPI // 72, pending)
+        wrapped = [renderer.wrap(text, int(width * _MEASURING_DPI)) for text in read_captions(captions, count)]
+        fonts = [renderer.font]
         for line in itertools.chain.from_iterable(wrapped):
-            fonts += lettering.fonts(line)
+            fonts += renderer.fonts(line)
 
     import matplotlib.pyplot as plt
 
-    from toolkit.vision._sheets.figure import ShownOnceFigure, add_picture
+    from toolkit.vision._grids.figure import ShownOnceFigure, add_picture
 
     typeface = _typeface(fonts, chosen=font is not None)
     row_tops = [_GAP]
@@ -91,7 +91,7 @@ def show(
 
 
 def _cell_inches(size: Size, columns: int) -> tuple[float, float]:
-    """The width and height that share out the page, within readable bounds."""
+    """The width and height of a cell that divide the page evenly, within readable bounds."""
     tallness = size.height / size.width
     side = min(max(size.height / _PIXELS_PER_INCH, _USUAL_CELL), _LARGEST_CELL)  # a large image has fine detail to show
     widest = side / tallness if tallness > 1 else min(side / tallness**0.5, _PAGE)

@@ -1,0 +1,1 @@
+"""Text on pictures: fonts, rendering, and where labels go."""

@@ -1,1 +1,0 @@
-"""Text on pictures: fonts, lettering, and where labels go."""
