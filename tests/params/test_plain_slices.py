@@ -6,7 +6,7 @@ import torch
 from tests.support import backends
 from tests.support.models import tiny_llama
 from tests.support.ranks import init_deepspeed, run_ranks
-from toolkit.params import count_parameters, gradient_report
+from toolkit.params import count_parameters, gradient_report, initializer_builder
 
 IDS = torch.tensor([[3, 4, 5, 6]])
 
@@ -23,6 +23,7 @@ def on_each_rank():
         mlp.down_proj = LinearAllreduce(mlp.down_proj, group)
     model(input_ids=IDS, labels=IDS).loss.backward()
     experts = [Experts(torch.nn.Linear(2, 2, bias=False), 1, f"ep_size_{size}") for size in (1, 2)]
+    assert not next(experts[1].apply(initializer_builder(0)).parameters()).any()
     return count_parameters(model), gradient_report(model).total_norm, [count_parameters(e).unknown for e in experts]
 
 

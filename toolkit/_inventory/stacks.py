@@ -35,7 +35,7 @@ def layout(tensor: Tensor) -> Hashable:
 
 def structure(layer: Module) -> Hashable:
     """The classes of a layer's modules and the layouts of their tensors."""
-    parts: list[Hashable] = []
+    parts: list[object] = []
     for name, module in layer.named_modules():
         tensors = {**own_parameters(module), **own_buffers(module)}
         layouts = [(key, layout(tensor)) for key, tensor in tensors.items() if tensor is not None]

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from toolkit._backends.deepspeed import gathered
+from toolkit._backends.deepspeed import gathered, may_be_part
 from toolkit._backends.torch.nn import own_parameters
 from toolkit._base.arguments import check_number
 from toolkit._base.imports import is_dtensor, is_instance
-from toolkit._inventory import inventory
+from toolkit._inventory import Entry, inventory
 from toolkit.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def initializer_builder(std: float) -> Callable[[Module], None]:
     def initialise(module: Module) -> None:
         keys = _keys_to_initialise(module)
         entries = {entry.name: entry for entry in inventory(module).entries} if keys else {}
-        if any(key not in entries or entries[key].packed or entries[key].unknown for key in keys):
+        if any(key not in entries or not _holds_weights(entries[key]) for key in keys):
             raise UnsupportedModelError(
                 f"the weight of this {type(module).__name__} is quantised, lazy or computed from other tensors; "
                 "initialise the model before quantising, pruning or parametrizing it, and after its first forward"
@@ -81,6 +81,10 @@ def _keys_to_initialise(module: Module) -> list[str]:
         return []
     matrices = {entry.name for entry in inventory(module).entries if len(entry.shape) > 1}  # ZeRO-3 hides the shapes
     return [key for key in keys if key in matrices or key == "bias"]
+
+
+def _holds_weights(entry: Entry) -> bool:
+    return not entry.packed and (not entry.unknown or may_be_part(entry.tensor))
 
 
 def _zero_row(weight: Tensor, row: int) -> None:
