@@ -5,14 +5,20 @@ import json
 import textwrap
 import tracemalloc
 import types
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from tests.flops.reference import TINY_LLAMA, build, config_object
 from toolkit._architecture.config import load_config
+from toolkit._architecture.families import FAMILIES
+from toolkit._architecture.multimodal import WRAPPERS
+from toolkit._architecture.renamed import read_keys
 from toolkit.errors import MissingFileError, UnsupportedModelError
 from toolkit.flops import estimate_flops, trace_flops
+from toolkit.params import count_parameters
 
 EXPECTED = estimate_flops(TINY_LLAMA, 8)
 TEXT = json.dumps(TINY_LLAMA | {"_name_or_path": "modèle"}, indent=2, ensure_ascii=False)
@@ -202,3 +208,72 @@ def test_a_diffusers_config_is_given_lines_that_work(tmp_path, capsys, values):
         estimate_flops(tmp_path, 8)
     exec(textwrap.dedent(str(caught.value).partition("\n")[2]), {})
     assert "backward" in capsys.readouterr().out
+
+
+META_1B = {"model_type": "llama", "dim": 2048, "n_layers": 16, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 128256}
+LLAVA = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}
+
+
+@pytest.mark.parametrize(
+    ("values", "keys", "default"),
+    [
+        (META_1B, "dim, n_layers, n_heads, n_kv_heads", "hidden_size=4096, .*num_hidden_layers=32"),
+        ({"model_type": "llama", "num_hidden_layers": 2, "num_kv_heads": 2}, "num_kv_heads", "num_key_value_heads=32"),
+        ({"model_type": "llama", "Hidden_Size": "64"}, "Hidden_Size", "hidden_size=4096"),
+        ({"model_type": "llama", "model_args": {"width": 64}}, "model_args", "hidden_size=4096"),
+        ({"model_type": "gpt2", "tie_word_embedding": False}, "tie_word_embedding", "n_embd=768"),
+        (TINY_LLAMA | {"num_experts": 8}, "num_experts", ""),
+        ({"model_type": "nemotron_h", "num_hidden_layers": 52}, "num_hidden_layers", "hidden_size=4096"),
+        (LLAVA | {"text_config": {"n_layer": 2}}, "n_layer", "num_hidden_layers=32"),
+        (LLAVA | {"txt_config": {"hidden_size": 64}}, "txt_config", "hidden_size=4096"),
+        (LLAVA | {"text_config": {"vocab_size": 64}, "hidden_size": 64}, "hidden_size", "hidden_size=4096"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_ignored_keys_are_named_with_the_sizes_that_were_defaults(values, keys, default):
+    with pytest.warns(UserWarning, match=rf"ignores these keys of the config: {keys}\. .*{default}") as caught:
+        estimate_flops(values, 8)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES))
+def test_a_misspelt_size_is_named_in_every_family(family):
+    sizes = {key: size for key, size in FAMILIES[family].defaults.items() if type(size) is int}
+    whole, is_complete = read_keys({"model_type": family}, family)
+    for key in sizes.keys() & whole.sizes_read.keys() if is_complete else ():
+        typo = key[:2] + key[1:]
+        with pytest.warns(UserWarning, match=rf"config: {typo}\. "):
+            load_config({"model_type": family, typo: 2 * sizes[key] + 2})
+
+
+def test_ignored_keys_of_a_model_without_a_formula():
+    with pytest.warns(UserWarning, match=r"swin ignores .*: layers\. .* depths=.2, 2, 6, 2") as caught:
+        count_parameters({"model_type": "swin", "layers": [2, 2, 18, 2]})
+    assert [warning.filename for warning in caught] == [__file__]
+    towers = {"text_config": {"num_hidden_layers": 1}, "vision_config": {"num_hiden_layers": 1}}
+    with pytest.warns(UserWarning, match=r"clip_vision_model ignores .*: num_hiden_layers\. .*num_hidden_layers=12"):
+        count_parameters({"model_type": "clip"} | towers)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:tests")
+def test_what_transformers_saves_draws_no_warning():
+    for family in sorted({*FAMILIES, *WRAPPERS} & set(transformers.CONFIG_MAPPING.keys())):
+        assert load_config(transformers.CONFIG_MAPPING[family]())["model_type"]
+    for path in (Path(__file__).parents[1] / "flops/data/configs").iterdir():
+        assert estimate_flops(path, 8).parameters
+
+
+@pytest.mark.parametrize("key", ["depths", "num_layers", "layers_per_block", "num_block_repeats", "stage_num_blocks"])
+def test_layers_in_stages_are_added_up(key):
+    with pytest.raises(ValueError, match=f"{key} is .*at most 10,000 layers"):
+        load_config({"model_type": "any", "encoder": {key: [4000, 4000, 4000]}})
+
+
+def test_indices_and_labels_are_no_counts():
+    values = {"model_type": "any", "mlp_only_layers": list(range(500)), "label2id": {"depth": 20_000}}
+    assert load_config(values) == values
+
+
+def test_a_length_that_no_float_holds():
+    with pytest.raises(ValueError, match="seq_len is a number of 1,329 bits"):
+        estimate_flops(TINY_LLAMA, 10**400)

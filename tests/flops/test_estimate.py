@@ -181,7 +181,11 @@ def test_a_bidirectional_decoder_has_no_causal_count():
         ({"seq_len": []}, ValueError, "seq_len is empty"),
         ({"seq_len": [8, -1]}, ValueError, "a length in seq_len is -1"),
         ({"seq_len": 8, "recompute": True}, ValueError, "recompute is True; expected None, 'core_attn'"),
-        ({"seq_len": 8, "attention": "flash"}, ValueError, "attention is 'flash'; expected 'dense' or 'causal'"),
+        (
+            {"seq_len": 8, "attention": "flash"},
+            ValueError,
+            "attention is 'flash'; expected 'dense', 'windowed' or 'causal'",
+        ),
     ],
 )
 def test_bad_arguments(arguments, error, message):
@@ -222,6 +226,7 @@ def test_a_length_beyond_the_learned_positions_is_named(model_type, head, limit)
     with pytest.raises((IndexError, RuntimeError)):
         model(**token_inputs(model, limit + 1))
 
+    values = {key: value for key, value in values.items() if key not in ("intermediate_size", "num_key_value_heads")}
     with warnings.catch_warnings(action="error"):
         estimate_flops(values, [limit, limit])
     with pytest.warns(UserWarning, match=f"seq_len is {limit + 1}, .* only {limit} tokens") as caught:

@@ -1,12 +1,10 @@
-"""What to tell a user whose config cannot be counted: a way out that works for that config."""
+"""What to tell a user whose config cannot be counted: advice that works for that config."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from toolkit._architecture.renamed import foreign_keys, type_of_named_class
-from toolkit._architecture.values import named_class
+from toolkit._architecture.values import Values, named_class
 from toolkit._base.imports import is_module
 from toolkit._base.text import abridge
 
@@ -31,7 +29,7 @@ _DIFFUSERS_INPUTS: dict[str, dict[str, tuple[int | str, ...]]] = {
 }
 
 
-def way_out(source: object, values: Mapping[str, Any]) -> str:
+def how_to_count(source: object, values: Values) -> str:
     """How to count a model that has no formula. Only here, on the way to an error, is transformers imported."""
     if is_module(source):
         return "trace_flops(model, seq_len) counts it by running it"
@@ -41,16 +39,17 @@ def way_out(source: object, values: Mapping[str, Any]) -> str:
         "The installed transformers cannot build it either, and no code from a repo is run. Build the model with its "
         "own code or a newer transformers, under `with torch.device('meta')`, and call trace_flops(model, seq_len)"
     )
-    namesake = type_of_named_class(values)
-    if namesake is None:
+    named_type = type_of_named_class(values)
+    if named_type is None:
         return advice
     return (
         f"It names {named_class(values)}, but has keys which that class ignores: "
-        f"{abridge(foreign_keys(values, namesake))}. If they change no layer, set model_type to {namesake!r}. {advice}"
+        f"{abridge(foreign_keys(values, named_type))}. "
+        f"If they change no layer, set model_type to {named_type!r}. {advice}"
     )
 
 
-def _transformers_can_build(values: Mapping[str, Any]) -> bool:
+def _transformers_can_build(values: Values) -> bool:
     import transformers
 
     types = set(map(str.lower, transformers.CONFIG_MAPPING.keys()))
@@ -59,7 +58,7 @@ def _transformers_can_build(values: Mapping[str, Any]) -> bool:
     return values["model_type"] in types and (class_name is None or class_name.lower() in classes)
 
 
-def how_to_trace_diffusers(source: object, values: Mapping[str, Any]) -> str:
+def how_to_trace_diffusers(source: object, values: Values) -> str:
     """The message for a diffusers config, which ends in lines to paste."""
     name = values["_class_name"]
     if not isinstance(name, str) or not name.isidentifier():
@@ -81,7 +80,7 @@ def how_to_trace_diffusers(source: object, values: Mapping[str, Any]) -> str:
     )
 
 
-def _diffusers_inputs(name: str, values: Mapping[str, Any]) -> str:
+def _diffusers_inputs(name: str, values: Values) -> str:
     if name not in _DIFFUSERS_INPUTS:
         return "dict(...)  # a tensor for each argument of model.forward"
     shapes = _DIFFUSERS_INPUTS[name] | {"timestep": (1,)}

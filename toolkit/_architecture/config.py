@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import numbers
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from toolkit._architecture.advice import how_to_trace_diffusers
+from toolkit._architecture.limits import MAX_NESTING, check_limits
 from toolkit._architecture.renamed import under_own_type
-from toolkit._architecture.values import MAX_SIZE, invalid_value
+from toolkit._architecture.unread import warn_of_unread_keys
+from toolkit._architecture.values import Values
 from toolkit._base.imports import is_config, is_module, transformers_class, transformers_in
 from toolkit._base.json import parse_object
 from toolkit.errors import MissingFileError, UnsupportedModelError
@@ -20,20 +20,16 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import PretrainedConfig
 
-ConfigLike: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str] | PretrainedConfig | nn.Module"
+ConfigLike: TypeAlias = "Values | str | os.PathLike[str] | PretrainedConfig | nn.Module"
 
 MAX_FILE_BYTES = 32 * 2**20  # room for a label or a quantisation setting on each of some 100,000 lines
-MAX_LAYERS = 10_000  # reading and building take time for each layer
-_MAX_NESTING = 8
-
-_LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth")
-_SIZE = re.compile(r"(num|n|d)_.*|.*(size|dim|heads|experts|rank|channels|position_embeddings)")
 
 
-def load_config(source: Any) -> dict[str, Any]:
+def load_config(source: object) -> dict[str, Any]:
     """The keys of a dict, a config.json or its folder, a config object, or a model that has one.
 
     `model_type` is in lower case. Where it is only another name for a class that we know, it is that class's own.
+    Keys that the model ignores draw a warning, unless the model is already built.
     """
     values = _find_values(source)
     if not isinstance(values.get("model_type"), str) or not values["model_type"]:
@@ -43,12 +39,15 @@ def load_config(source: Any) -> dict[str, Any]:
             "the config has no model_type, such as 'llama', to say how its keys are read. "
             "Add one, or pass the model itself to trace_flops"
         )
-    return _checked(values | {"model_type": values["model_type"].lower()})
+    values = _normalised(values | {"model_type": values["model_type"].lower()})
+    if not is_module(source):
+        warn_of_unread_keys(values)
+    return values
 
 
-def _find_values(source: Any) -> dict[str, Any]:
+def _find_values(source: object) -> dict[str, Any]:
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source).expanduser())
+        return read_config_file(Path(source).expanduser())
     if isinstance(source, Mapping):
         return dict(source)
     model = next(transformers_in(source), None) if is_module(source) else None
@@ -79,7 +78,8 @@ def _lift_tie(values: dict[str, Any]) -> None:
         outer["tie_word_embeddings"] = text["tie_word_embeddings"]
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The JSON in a file, or in a folder's config.json."""
     file = path / "config.json" if path.is_dir() else path
     try:
         with file.open("rb") as stream:
@@ -97,20 +97,12 @@ def _read_file(path: Path) -> dict[str, Any]:
     return parse_object(data, file)
 
 
-def _checked(values: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """A copy of a config and of those nested in it, each with sizes that can be built and under its own type."""
-    checked = dict(values)
+def _normalised(values: Values, depth: int = 0) -> dict[str, Any]:
+    """A copy of a config, and of those nested in it, as plain dicts that each have their own class's `model_type`."""
+    copy = dict(values)
     for key, value in values.items():
-        if isinstance(value, numbers.Real):
-            _check_size(str(key), value)
-        elif str(key).endswith("_config") and depth < _MAX_NESTING and (isinstance(value, Mapping) or is_config(value)):
-            checked[key] = _checked(_find_values(value), depth + 1)
-    return under_own_type(checked)
-
-
-def _check_size(key: str, value: Any) -> None:
-    # Other numbers are left alone: a limit or a cap may well be infinite.
-    if _SIZE.fullmatch(key) and not abs(value) <= MAX_SIZE:  # written so that NaN fails too
-        raise invalid_value(key, value, "a whole number that fits in 64 bits")
-    if _LAYER_COUNT.fullmatch(key) and not value <= MAX_LAYERS:
-        raise invalid_value(key, value, f"at most {MAX_LAYERS:,} layers")
+        is_nested = is_config(value) or (str(key).endswith("_config") and isinstance(value, Mapping))
+        if is_nested and depth <= MAX_NESTING:
+            copy[key] = _normalised(_find_values(value), depth + 1)
+    check_limits(copy)
+    return dict(under_own_type(copy))

@@ -5,10 +5,10 @@ head. Repos with their own code nest it under other keys, or mix its keys with t
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from toolkit._architecture.families import FAMILIES
-from toolkit._architecture.values import Config, NoFormulaError, invalid_value, named_class
+from toolkit._architecture.values import Config, NoFormulaError, Values, invalid_value, named_class
 
 # Whose `tie_word_embeddings` is obeyed. "outer or true" is the outer one, which is true unless it is given.
 Tie = Literal["outer", "outer or true", "text", "either", "never"]
@@ -20,12 +20,12 @@ class Wrapper(NamedTuple):
     text_type: str  # the family that reads its text
     tie: Tie
     any_text: bool = True  # whether a `model_type` in the text's config may choose another family
-    defaults: Mapping[str, Any] = {}  # where those of the text's config class differ from the family's
-    fixed: Mapping[str, Any] = {}  # options that the family obeys and this model does not
+    defaults: Mapping[str, object] = {}  # where those of the text's config class differ from the family's
+    fixed: Mapping[str, object] = {}  # options that the family obeys and this model does not
     may_be_flat: bool = False  # whether the text's keys may stand at the top, as in older files
 
 
-def _sizes(vocabulary: int, hidden: int, width: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+def _sizes(vocabulary: int, hidden: int, width: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
     return {
         "vocab_size": vocabulary,
         "hidden_size": hidden,
@@ -109,7 +109,7 @@ _MINICPM_V_VERSIONS = {"2.5": "llama", "2.6": "qwen2", "4.0": "llama", "4.5": "q
 _NESTED_KEYS = ("text_config", "llm_config", "language_config")
 
 
-def language_model(values: Mapping[str, Any]) -> dict[str, Any] | None:
+def language_model(values: Values) -> Values | None:
     """The config of the language model in a multimodal config, or None for any other config."""
     model_type = values["model_type"]
     class_name = named_class(values)
@@ -131,7 +131,17 @@ def language_model(values: Mapping[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _in_wrapper(values: Mapping[str, Any]) -> dict[str, Any]:
+def text_section(values: Values) -> Values:
+    """The keys that a config itself gives for its language model, without any defaults."""
+    model_type = values["model_type"]
+    if model_type in FAMILIES or named_class(values) in _FLAT_CLASSES:
+        return values
+    outer = _nested(values, "thinker_config") or values
+    is_flat = WRAPPERS[model_type].may_be_flat if model_type in WRAPPERS else model_type != "qwen2_5_omni"
+    return next((outer[key] for key in _NESTED_KEYS if outer.get(key)), values if is_flat else {})
+
+
+def _in_wrapper(values: Values) -> Values:
     model_type = values["model_type"]
     wrapper = WRAPPERS[model_type]
     text = _nested(values, "text_config")
@@ -146,10 +156,10 @@ def _in_wrapper(values: Mapping[str, Any]) -> dict[str, Any]:
     if text_type not in FAMILIES:
         raise NoFormulaError(f"there is no formula for the language model of this {model_type}, a {text_type!r}")
     text = _as_family({**wrapper.defaults, **text, **wrapper.fixed}, text_type)
-    return text | {"tie_word_embeddings": _is_tied(wrapper.tie, values, text)}
+    return {**text, "tie_word_embeddings": _is_tied(wrapper.tie, values, text)}
 
 
-def _is_tied(tie: Tie, values: Mapping[str, Any], text: Mapping[str, Any]) -> bool:
+def _is_tied(tie: Tie, values: Values, text: Values) -> bool:
     outer = Config(values, defaults={"tie_word_embeddings": tie == "outer or true"}, aliases={})
     outer_ties = outer.flag("tie_word_embeddings")
     text_ties = FAMILIES[text["model_type"]].config(text).flag("tie_word_embeddings")
@@ -157,7 +167,7 @@ def _is_tied(tie: Tie, values: Mapping[str, Any], text: Mapping[str, Any]) -> bo
     return by_rule.get(tie, outer_ties)
 
 
-def _in_own_code(values: Mapping[str, Any]) -> dict[str, Any] | None:
+def _in_own_code(values: Values) -> Values | None:
     """A nested config that names its own class, from which a repo's code builds the language model whole."""
     for key in _NESTED_KEYS:
         text = _nested(values, key)
@@ -168,12 +178,12 @@ def _in_own_code(values: Mapping[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _nested(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+def _nested(values: Values, key: str) -> Values:
     nested = values.get(key)
     if nested is not None and not isinstance(nested, Mapping):
         raise invalid_value(key, nested, "a config")
     return nested or {}
 
 
-def _as_family(values: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+def _as_family(values: Values, model_type: str) -> Values:
     return {**values, "model_type": model_type, "architectures": None}

@@ -3,11 +3,8 @@
 Rotary and relative positions are computed for any length, so `max_position_embeddings` is no limit for those models.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from toolkit._architecture.families import FAMILIES
-from toolkit._architecture.values import Config
+from toolkit._architecture.values import Config, Values
 
 # These count positions from one past the padding token's id, so the first rows of their table are of no use.
 _AFTER_PADDING = {"camembert", "data2vec-text", "longformer", "mpnet", "roberta", "xlm-roberta", "xlm-roberta-xl"}
@@ -21,7 +18,7 @@ _KEY_OF_LIMIT = {
 }
 
 
-def beyond_positions(values: Mapping[str, Any], length: int) -> str | None:
+def beyond_positions(values: Values, length: int) -> str | None:
     """A sentence that says so, if `length` tokens are more than the config's model has positions for."""
     model_type = values.get("model_type")
     if model_type not in _KEY_OF_LIMIT or values.get("position_embedding_type") not in (None, "absolute"):

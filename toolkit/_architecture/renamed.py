@@ -4,17 +4,16 @@ A repo's own code may also reuse the name of a class for another model. Its conf
 not know, so one such key is enough to leave a config as it is.
 """
 
+import functools
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from toolkit._architecture.families import FAMILIES
-from toolkit._architecture.values import named_class
+from toolkit._architecture.values import Config, Values, named_class
 
 # transformers builds these with a class that we know, but from a config class with other keys and defaults.
 _OWN_CONFIG_CLASS = {"iquestcoder", "param2moe", "sarvam_mla", "sarvam_moe"}
 
-# Keys that bear on no count. Each pattern may match any part of a key.
+# Keys that affect no count. Each pattern may match any part of a key.
 _HARMLESS = (
     # About the file, and how the model is stored and run.
     r"^_|^(architectures|auto_map|model_type|quantization_config|use_cache|return_dict|pretraining_tp|ep_size)$",
@@ -34,15 +33,15 @@ _HARMLESS_KEY = re.compile("|".join(_HARMLESS))
 _UNUSED_BY_LATENT_ATTENTION = {"num_key_value_heads", "head_dim", "qk_head_dim"}
 
 
-def under_own_type(values: dict[str, Any]) -> dict[str, Any]:
+def under_own_type(values: Values) -> Values:
     """The config with the `model_type` of the class that it names, if that class explains all its keys."""
     model_type = type_of_named_class(values)
     if model_type is None or foreign_keys(values, model_type):
         return values
-    return values | {"model_type": model_type}
+    return {**values, "model_type": model_type}
 
 
-def type_of_named_class(values: Mapping[str, Any]) -> str | None:
+def type_of_named_class(values: Values) -> str | None:
     """The family of the class that a config names, if the config's own type is none that we know."""
     given = values.get("model_type")
     if not isinstance(given, str) or given in FAMILIES or given in _OWN_CONFIG_CLASS:
@@ -51,17 +50,27 @@ def type_of_named_class(values: Mapping[str, Any]) -> str | None:
     return next((name for name, family in FAMILIES.items() if family.classes[0].lower() == class_name), None)
 
 
-def foreign_keys(values: Mapping[str, Any], model_type: str) -> list[str]:
+def foreign_keys(values: Values, model_type: str) -> list[str]:
     """The keys that are set, that the family's reader does not ask for, and that might change the layers."""
+    config, _ = read_keys(values, model_type)
+    return [key for key in values if key not in config.keys_read and not is_harmless(str(key)) and values[key]]
+
+
+def read_keys(values: Values, model_type: str) -> tuple[Config, bool]:
+    """The config after the family's reader has run on it, and whether the reader got to its end."""
     family = FAMILIES[model_type]
     config = family.config({**values, "model_type": model_type})
     try:
         family.read(config)
     except ValueError:
-        # The reader stopped early, so it asked for only some of its keys. Those that have defaults stand in.
-        config.keys_read.update(family.defaults)
-    known = config.keys_read
-    if "kv_lora_rank" in known:
-        known |= _UNUSED_BY_LATENT_ATTENTION
-    unknown = [key for key in values if key not in known and not _HARMLESS_KEY.search(str(key))]
-    return [key for key in unknown if values[key]]
+        config.keys_read.update(family.defaults)  # the best guess at the keys that it would have asked for
+        return config, False
+    finally:
+        if "kv_lora_rank" in config.keys_read:
+            config.keys_read |= _UNUSED_BY_LATENT_ATTENTION
+    return config, True
+
+
+@functools.lru_cache(maxsize=1024)
+def is_harmless(key: str) -> bool:
+    return bool(_HARMLESS_KEY.search(key))

@@ -1,18 +1,23 @@
 """Reading values from a config, with checks."""
 
+import numbers
+import reprlib
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 from toolkit.errors import UnsupportedModelError
 
-MAX_SIZE = 2**63 - 1  # the longest that a side of a tensor can be
+Values: TypeAlias = Mapping[str, Any]
+"""A config as JSON gives it. Its values are unchecked until `Config` reads them."""
+
+MAX_SIZE = 2**63 - 1  # the largest dimension that a tensor can have
 
 
 class NoFormulaError(UnsupportedModelError):
     """Says what has no formula. The caller adds the way out, since that depends on what the user passed."""
 
 
-def named_class(values: Mapping[str, Any]) -> str | None:
+def named_class(values: Values) -> str | None:
     """The model class that a config names."""
     names = values.get("architectures") or [None]
     name = names[0] if isinstance(names, list | tuple) else names
@@ -21,29 +26,39 @@ def named_class(values: Mapping[str, Any]) -> str | None:
     return name
 
 
-def has_own_output_matrix(values: Mapping[str, Any]) -> bool:
+def has_own_output_matrix(values: Values) -> bool:
     """Whether a T5's checkpoint is untied."""
     # transformers 5 sets `tie_word_embeddings` on every T5, and moves the file's value to `scale_decoder_outputs`.
     return values.get("tie_word_embeddings") is False or values.get("scale_decoder_outputs") is False
 
 
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def invalid_value(key: str, value: object, expected: str) -> ValueError:
-    shown = f"a number of {value.bit_length():,} bits" if isinstance(value, int) and value > MAX_SIZE else repr(value)
+    bits = value.bit_length() if isinstance(value, int) else 0
+    shown = f"a number of {bits:,} bits" if bits > MAX_SIZE.bit_length() else reprlib.repr(value)
     return ValueError(f"the config's {key} is {shown}; expected {expected}")
 
 
 class Config:
     """Checked access to a config's values, with a family's defaults for the absent ones."""
 
-    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
+    def __init__(self, values: Values, defaults: Values, aliases: Mapping[str, str]) -> None:
         """`aliases` maps a key to another name for it which, as in transformers, wins where both are given."""
         self.values = {**defaults, **values}
         self.model_type: str = self.values["model_type"]
         self._spelling = {key: alias for key, alias in aliases.items() if values.get(alias) is not None}
         self.keys_read: set[str] = set()
+        self.sizes_read: dict[str, int] = {}
+
+    def spelling(self, key: str) -> str:
+        """The name under which the config gives `key`."""
+        return self._spelling.get(key, key)
 
     def get(self, key: str) -> Any:
-        spelling = self._spelling.get(key, key)
+        spelling = self.spelling(key)
         self.keys_read.update((key, spelling))
         return self.values.get(spelling)
 
@@ -56,12 +71,14 @@ class Config:
                     f"this {self.model_type} config leaves {key} unset, and no model runs without it; "
                     "set it, since neither estimate_flops nor trace_flops can know it"
                 )
+            self.sizes_read[key] = otherwise
             return otherwise
-        is_number = hasattr(value, "__float__") and not isinstance(value, bool)
-        if not is_number or value % 1 != 0 or value < least:  # JSON writers may turn 32 into 32.0
+        is_scalar = hasattr(value, "__float__") and not isinstance(value, bool)
+        if not is_scalar or value % 1 != 0 or value < least:  # JSON writers may turn 32 into 32.0
             raise self.invalid(key, f"a whole number of at least {least}")
         if value > MAX_SIZE:
             raise self.invalid(key, "a size that fits in 64 bits")
+        self.sizes_read[key] = int(value)
         return int(value)
 
     def factor(self, key: str) -> float:
@@ -109,8 +126,13 @@ class Config:
         if value is not None and value not in allowed:
             raise self.unsupported(f"{key}={value!r}")
 
+    def implied(self, key: str, value: int) -> None:
+        """Note a key that the model ignores since others decide it. It counts as read if it agrees with them."""
+        if self.values.get(key) == value:
+            self.keys_read.add(key)
+
     def invalid(self, key: str, expected: str) -> ValueError:
-        return invalid_value(self._spelling.get(key, key), self.get(key), expected)
+        return invalid_value(self.spelling(key), self.get(key), expected)
 
     def unsupported(self, what: str) -> NoFormulaError:
         return NoFormulaError(f"there is no formula for {self.model_type} with {what}")

@@ -11,8 +11,10 @@ from typing import IO
 
 # Control codes, line separators, bidirectional overrides and lone surrogates: all can disguise or break a printout.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# The characters that printouts draw with, and what stands in for each where the stream's encoding lacks it.
-_STAND_INS = {"├": "+", "└": "`", "│": "|", "─": "-", "×": "x", "…": "...", "→": "->", "«": "{", "»": "}"}
+# The characters that printouts draw with, and what replaces each where the stream's encoding lacks it.
+_ASCII_FALLBACKS = {"├": "+", "└": "`", "│": "|", "─": "-", "×": "x", "…": "...", "→": "->", "«": "{", "»": "}"}
+_LONGEST_NAME = 300
+_COLUMN_CHARACTERS = 100_000  # every row is padded to the longest cell, so a long table allows no long names
 
 
 def printable(text: str) -> str:
@@ -30,9 +32,9 @@ def encodable(text: str, stream: IO[str] | None = None) -> str:
     encoding = getattr(sys.stdout if stream is None else stream, "encoding", None)
     if not isinstance(encoding, str):  # as of a StringIO, which takes any text
         return text
-    for character, stand_in in _STAND_INS.items():
+    for character, fallback in _ASCII_FALLBACKS.items():
         if character in text and not character.encode(encoding, "ignore"):
-            text = text.replace(character, stand_in)
+            text = text.replace(character, fallback)
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -65,9 +67,15 @@ def format_bytes(size: float) -> str:
     return f"{size:.1f} {unit}"
 
 
+def shorten(text: str, limit: int = _LONGEST_NAME) -> str:
+    """`text`, without its middle if it is too long for a table's cell or a message."""
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]}…{text[-half:]}"
+
+
 def abridge(items: Sequence[object], limit: int = 8) -> str:
     """The first few items for a message: `'a, b and 3 more'`."""
-    shown = ", ".join(printable(str(item)) for item in items[:limit])
+    shown = ", ".join(printable(shorten(str(item))) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
@@ -102,7 +110,8 @@ class Table:
             return encodable(printable(text), stream)
 
         rows = [self.header, *self.rows] if self.rows else []
-        grid = [list(map(shown, row)) for row in rows]  # before measuring, since a stand-in may be wider
+        limit = max(_LONGEST_NAME, _COLUMN_CHARACTERS // (len(rows) + 1))
+        grid = [[shown(shorten(cell, limit)) for cell in row] for row in rows]  # escapes count for the widths
         widths = [max(map(_width, column)) for column in zip(*grid, strict=True)]
 
         def pad(cell: str, width: int, side: str) -> str:

@@ -6,6 +6,7 @@ Parsing, errors, warnings and printing are done here, once for all of them.
 
 import argparse
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -92,7 +93,8 @@ def _notices_on_stderr() -> Iterator[None]:
         stack.callback(logger.removeHandler, handler)
         logger.addHandler(handler)
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+        tell_once = functools.cache(_tell)  # a command may read one config many times
+        warnings.showwarning = lambda message, *_, **__: tell_once("warning", str(message))
         yield
 
 

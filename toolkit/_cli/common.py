@@ -2,13 +2,18 @@
 
 import argparse
 import enum
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from toolkit import hub
+
+_WEIGHTS_OR_INDEX = re.compile(
+    r"(?i)\.(safetensors|pdparams|bin|pth?|ckpt|tar|gguf|metadata)((\.\w+)?\.index(\.\w+)?\.json)?$"
+)
 
 
 class Status(enum.Enum):
@@ -21,7 +26,7 @@ class Status(enum.Enum):
 @dataclass(frozen=True)
 class Answer:
     text: str
-    data: Callable[[], dict[str, Any]]
+    data: Callable[[], Mapping[str, object]]
     """Gives what `--json` prints; usually a result's `to_dict`."""
     status: Status = Status.OK
 
@@ -47,12 +52,27 @@ def in_the_commands_terms(message: object) -> str:
 
 
 def names_a_config(model: str) -> bool:
-    path = Path(model)
-    is_index = ".index." in path.name.lower()
-    return path.suffix.lower() == ".json" and not is_index and not path.is_dir()
+    """Whether MODEL is a config file, under whatever name, and not a folder, a repo, weights or their index."""
+    name = _file_name(model)
+    path = Path(model).expanduser()
+    if path.is_dir() or _WEIGHTS_OR_INDEX.search(name):
+        return False
+    if not path.is_file():
+        return name.lower().endswith(".json")
+    with path.open("rb") as file:
+        start = file.read(2**16)
+    text = start.decode(json.detect_encoding(start), "replace")
+    return "\0" not in text and '"weight_map"' not in text
 
 
 def config_path(args: argparse.Namespace) -> str:
-    """The config of MODEL on disk: MODEL itself if it is one, and else the one that lies beside the weights."""
-    name = Path(args.model).name if names_a_config(args.model) else "config.json"
-    return str(hub.cached_file(args.model, name, revision=args.revision, subfolder=args.subfolder))
+    """The config of MODEL on disk: MODEL itself if it is one, and otherwise the config.json beside the weights."""
+    if not names_a_config(args.model):
+        return str(hub.cached_file(args.model, "config.json", revision=args.revision, subfolder=args.subfolder))
+    if args.subfolder:
+        raise ValueError(f"{_file_name(args.model)} is a file, so it has no --subfolder; pass one or the other")
+    return str(hub.cached_file(args.model, _file_name(args.model), revision=args.revision))
+
+
+def _file_name(model: str) -> str:
+    return Path(unquote(urlsplit(model).path) if "://" in model else model).name

@@ -4,23 +4,24 @@ import argparse
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolkit import flops, hub, params
+from toolkit._architecture.config import read_config_file
+from toolkit._architecture.values import Values
 from toolkit._base.checkpoint_errors import NoWeightsError
-from toolkit._base.json import parse_object
 from toolkit._base.text import printable
+from toolkit._cli.building import quietly
 from toolkit._cli.common import Answer, add_checkpoint_arguments, config_path, names_a_config
 from toolkit.errors import MissingFileError, UnsupportedModelError
-from toolkit.testing import CaptureStd
 
 SUMMARY = "the tree of a checkpoint's stored tensors, or of the model that a config describes"
 
 
-_WAY_TO_A_TREE = "pass a folder or Hub repo that has its weights"
+_HOW_TO_GET_A_TREE = "pass a folder or Hub repo that has its weights"
 
 
-class _Described(NamedTuple):
+class _ConfigModel(NamedTuple):
     """The model that a config describes: its tree, or where transformers cannot build it, a total by formula."""
 
     parameters: int
@@ -58,7 +59,7 @@ def _from_headers(headers: Mapping[str, hub.TensorHeader], args: argparse.Namesp
     table, root = params.display_parameters(model, args.depth)
     lines = [table, "This counts stored tensors: saved buffers are in it, and packed weights as packed."]
     lines += [printable(f"Not counted: {size:,} values of {group}") for group, size in training_state.items()]
-    extras: dict[str, Any] = {"training_state": training_state}
+    extras: dict[str, object] = {"training_state": training_state}
     unpacked = _unpacked_model(args)
     if unpacked is not None:
         lines.append(f"Unpacked, the model that config.json describes has {unpacked.total_in_words()}.")
@@ -66,11 +67,11 @@ def _from_headers(headers: Mapping[str, hub.TensorHeader], args: argparse.Namesp
     return Answer("\n".join(lines), lambda: root.to_dict() | extras)
 
 
-def _unpacked_model(args: argparse.Namespace) -> _Described | None:
+def _unpacked_model(args: argparse.Namespace) -> _ConfigModel | None:
     """The model of a quantised checkpoint. The stored tree stands without it, so trouble is only a warning."""
     try:
         config = _config_beside(args)
-        if config is None or not _is_quantised(parse_object(Path(config).read_bytes(), config)):
+        if config is None or not _is_quantised(read_config_file(Path(config))):
             return None
         return _describe(config)
     except (OSError, ValueError) as error:
@@ -82,36 +83,36 @@ def _from_config(config: str, depth: int | None) -> Answer:
     try:
         model = _describe(config)
     except UnsupportedModelError as error:
-        raise UnsupportedModelError(f"{error}. For the tree of any model, {_WAY_TO_A_TREE}") from None
+        raise UnsupportedModelError(f"{error}. For the tree of any model, {_HOW_TO_GET_A_TREE}") from None
     extras = {"from_config": True, "language_model_only": model.language_model_only}
     tree = model.tree
     if tree is None:
         lines = [
             f"By formula, the unquantised model has {model.total_in_words()}.",
-            printable(f"There is no tree, since {model.why_no_tree}. For one, {_WAY_TO_A_TREE}."),
+            printable(f"There is no tree, since {model.why_no_tree}. For one, {_HOW_TO_GET_A_TREE}."),
         ]
         return Answer("\n".join(lines), lambda: {"parameters": model.parameters, "children": []} | extras)
     text = f"{tree.format(depth)}\nThis is the unquantised model that the config describes; no weights were read."
     return Answer(text, lambda: tree.to_dict() | extras)
 
 
-def _describe(config: str) -> _Described:
-    with CaptureStd(replay=False):  # transformers chatters while it builds a model
+def _describe(config: str) -> _ConfigModel:
+    with quietly():
         try:
             _, tree = params.display_parameters(config, max_level=0)
         except UnsupportedModelError as error:
             # The error's own message advises callers in Python. Its cause is what transformers raised, if anything.
             cause = f" ({' '.join(str(error.__cause__).split())})" if error.__cause__ else ""
             return _by_formula(config, f"the installed transformers cannot build the model of {config}{cause}")
-    return _Described(tree.parameters, tree)
+    return _ConfigModel(tree.parameters, tree)
 
 
-def _by_formula(config: str, why_no_tree: str) -> _Described:
+def _by_formula(config: str, why_no_tree: str) -> _ConfigModel:
     try:
         count = flops.estimate_flops(config, seq_len=1)
     except UnsupportedModelError:
         raise UnsupportedModelError(why_no_tree) from None
-    return _Described(count.parameters, None, why_no_tree, count.language_model_only)
+    return _ConfigModel(count.parameters, None, why_no_tree, count.language_model_only)
 
 
 def _config_beside(args: argparse.Namespace) -> str | None:
@@ -121,7 +122,7 @@ def _config_beside(args: argparse.Namespace) -> str | None:
         return None
 
 
-def _is_quantised(config: dict[str, Any]) -> bool:
+def _is_quantised(config: Values) -> bool:
     """A multimodal config may say so in the config of one of its parts."""
     parts = [value for value in config.values() if isinstance(value, dict)]
     return any(part.get("quantization_config") for part in (config, *parts))

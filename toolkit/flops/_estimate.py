@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
-from toolkit._architecture.advice import way_out
+from toolkit._architecture.advice import how_to_count
 from toolkit._architecture.config import ConfigLike, load_config
 from toolkit._architecture.families import read_layers
 from toolkit._architecture.layers import tally
 from toolkit._architecture.multimodal import language_model
 from toolkit._architecture.positions import beyond_positions
-from toolkit._architecture.values import NoFormulaError
+from toolkit._architecture.values import MAX_SIZE, NoFormulaError, Values
 from toolkit._base.imports import is_module
 from toolkit._inventory import inventory
 from toolkit.errors import UnsupportedModelError
@@ -56,7 +56,7 @@ def estimate_flops(
     Args:
         config: A dict, a config.json or its folder, a config object, or a model that has one. Of a multimodal
             config, the language model is counted. Adapters and frozen weights are not in a config: a model that
-            has them draws a warning, and `trace_flops` counts it.
+            has them draws a warning, and `trace_flops` counts it. Keys that the model ignores draw a warning too.
         seq_len: The number of tokens (on each side of an encoder-decoder), or the lengths of the documents
             in a packed batch, which do not attend to one another. One beyond a model's learned positions draws a
             warning.
@@ -72,19 +72,21 @@ def estimate_flops(
     Raises:
         UnsupportedModelError: The type, its head or one of its options has no formula.
         MissingFileError: There is no config.json at the path.
-        ValueError: The config has a value that no model could have, or the file is larger than 32 MiB.
+        ValueError: The config has a value that no model could have, or is past a limit on its size.
     """
     if recompute not in tuple(_RECOMPUTED_PARTS):
         raise ValueError(f"recompute is {recompute!r}; expected None, 'core_attn', 'full_attn' or 'full'")
     if attention not in tuple(_ATTENTION):
         raise ValueError(f"attention is {attention!r}; expected 'dense', 'windowed' or 'causal'")
     lengths = document_lengths(seq_len)
+    if max(lengths) > MAX_SIZE:
+        raise ValueError(f"seq_len is a number of {max(lengths).bit_length():,} bits; expected one that fits in 64")
     values = load_config(config)
     try:
         text_values = language_model(values)
         layers = read_layers(text_values or values)
     except NoFormulaError as error:
-        raise UnsupportedModelError(f"{error}. {way_out(config, values)}") from None
+        raise UnsupportedModelError(f"{error}. {how_to_count(config, values)}") from None
     if attention != "dense" and _is_made_bidirectional(text_values or values):
         raise UnsupportedModelError(
             "this config makes a decoder bidirectional, and its mask then depends on the attention kernel; "
@@ -97,7 +99,7 @@ def estimate_flops(
     too_long = beyond_positions(text_values or values, max(lengths))
     if too_long:
         warnings.warn(f"{too_long}. The count is that of a model with enough positions", stacklevel=2)
-    difference = _unlike_its_config(config, None if text_values else parameters) if is_module(config) else None
+    difference = _difference_from_config(config, None if text_values else parameters) if is_module(config) else None
     if difference:
         caveat = f"{difference}, but this count is that of training every weight that its config describes"
         warnings.warn(f"{caveat}. trace_flops(model, seq_len) counts what it really runs", stacklevel=2)
@@ -115,19 +117,19 @@ def estimate_flops(
     )
 
 
-def _is_made_bidirectional(values: Mapping[str, Any]) -> bool:
+def _is_made_bidirectional(values: Values) -> bool:
     # Gemma 4's "vision" leaves text causal.
     return values.get("is_causal") is False or values.get("use_bidirectional_attention") not in (None, False, "vision")
 
 
-def _unlike_its_config(model: nn.Module, expected_parameters: int | None) -> str | None:
+def _difference_from_config(model: nn.Module, expected_parameters: int | None) -> str | None:
     """How a live model differs from the one that its config describes, if it does."""
-    held = inventory(model)
-    frozen = sum(entry.numel for entry in held.parameters if not entry.trainable and not _TOWER.search(entry.name))
+    tensors = inventory(model)
+    frozen = sum(entry.numel for entry in tensors.parameters if not entry.trainable and not _TOWER.search(entry.name))
     if frozen:
-        return f"{frozen:,} of the model's {held.total:,} parameters are frozen"
+        return f"{frozen:,} of the model's {tensors.total:,} parameters are frozen"
     if any(getattr(module, "peft_config", None) for module in model.modules()):
         return "the model has adapters"
-    if expected_parameters not in (None, held.total) and not held.unknown:
-        return f"the model has {held.total:,} parameters where its config has {expected_parameters:,}"
+    if expected_parameters not in (None, tensors.total) and not tensors.unknown:
+        return f"the model has {tensors.total:,} parameters where its config has {expected_parameters:,}"
     return None

@@ -47,6 +47,7 @@ def gpt2(config: Config) -> Layers:
     hidden = config.size("n_embd")
     width = config.size("n_inner", 4 * hidden)
     kv_heads = 1 if config.model_type == "gpt_bigcode" and config.flag("multi_query") else None
+    config.implied("num_key_value_heads", kv_heads or config.size("n_head"))
     layer = classic_layer(config, width, hidden_key="n_embd", heads_key="n_head", kv_heads=kv_heads)
     return [Repeat(config.size("n_layer"), layer), *_outer(config, hidden, positions=config.size("n_positions"))]
 
@@ -143,6 +144,7 @@ def falcon(config: Config) -> Layers:
     else:
         kv_heads = 1 if config.flag("multi_query") else config.heads
         usual_norms = 1
+    config.implied("num_key_value_heads", kv_heads)
     shares_norm = config.flag("parallel_attn") and config.size("num_ln_in_parallel_attn", usual_norms) != 2
     bias = config.flag("bias")
     width = config.size("ffn_hidden_size", 4 * config.hidden)

@@ -1,7 +1,6 @@
 """Gemma 4, whose layers differ in their heads, in whether they make keys of their own, and in their MLP's width."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from toolkit._architecture.families.blocks import decoder, feed_forward, key_value_heads, routed, sliding_layers
 from toolkit._architecture.families.registry import defaults, family
@@ -26,8 +25,9 @@ def gemma4(config: Config) -> Layers:
         slides = kinds[index] == "sliding_attention" if kinds else (index + 1) % 6 != 0
         slides = slides and index < config.layers - 1  # the last layer never does
         own_values = _usual_overrides(config, slides) if overrides is None else overrides.get(index, {})
-        layer_config = Config(config.values | own_values, defaults={}, aliases={})
+        layer_config = Config(config.values | own_values, defaults={}, aliases={}) if own_values else config
         mixers.append(Repeat(1, _attention(layer_config, slides, makes_keys=index < config.layers - reusing)))
+        config.keys_read |= layer_config.keys_read
 
     width = config.size("intermediate_size")
     wide = reusing if config.flag("use_double_wide_mlp") else 0
@@ -36,10 +36,10 @@ def gemma4(config: Config) -> Layers:
         Repeat(wide, feed_forward(config.hidden, 2 * width)),
         Repeat(config.layers, _experts(config)),
     ]
-    return [*decoder(config, mixers, mlps, norms=4), *_inputs_of_each_layer(config)]
+    return [*decoder(config, mixers, mlps, norms=4), *_per_layer_embeddings(config)]
 
 
-def _listed_overrides(config: Config) -> dict[int, dict[str, Any]] | None:
+def _listed_overrides(config: Config) -> dict[int, dict[str, object]] | None:
     """The sizes of each layer that has its own, as a config object lists them."""
     listed = config.get("per_layer_config")
     if listed is None:
@@ -53,11 +53,11 @@ def _listed_overrides(config: Config) -> dict[int, dict[str, Any]] | None:
     return {int(index): dict(values) for index, values in listed.items()}
 
 
-def _usual_overrides(config: Config, slides: bool) -> dict[str, Any]:
-    """The same as published files give them: once, for all the layers that see everything."""
+def _usual_overrides(config: Config, slides: bool) -> dict[str, object]:
+    """The same as published files give them: once, for all the full-attention layers."""
     if slides:
         return {}
-    values = {"head_dim": config.size("global_head_dim")}
+    values: dict[str, object] = {"head_dim": config.size("global_head_dim")}
     if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads") is not None:
         values["num_key_value_heads"] = key_value_heads(config, "num_global_key_value_heads")
     return values
@@ -87,7 +87,7 @@ def _experts(config: Config) -> Layers:
     return [*routed(config, expert, "num_experts", "top_k_experts"), scales_and_norms]
 
 
-def _inputs_of_each_layer(config: Config) -> Layers:
+def _per_layer_embeddings(config: Config) -> Layers:
     """A narrow embedding for each layer, which is mixed with the main one and gated into that layer."""
     width = config.size("hidden_size_per_layer_input", 0, least=0)
     if not width:

@@ -117,6 +117,8 @@ def nemotron_h(config: Config) -> Layers:
     pattern = config.get(key)
     if not isinstance(pattern, str | list | tuple) or not pattern:
         raise config.invalid(key, "the kind of each layer")
+    config.implied("num_hidden_layers", len(pattern))
+    config.implied("n_shared_experts", 1)
     layers: Counter[str] = Counter()
     for name, copies in Counter(map(str, pattern)).items():
         if name not in _NEMOTRON_LAYERS:
@@ -139,6 +141,7 @@ def _nemotron_mamba(config: Config) -> Layers:
     width = heads * size
     convolved = width + 2 * config.size("n_groups") * state_size  # the input, and what writes and reads the state
     bias = config.flag("use_bias")
+    config.implied("expand", width // config.hidden)
     return [
         Linear("projections", config.hidden, convolved + width + heads, bias),  # and the gate and the step sizes
         Weights(convolved * (config.size("conv_kernel") + config.flag("use_conv_bias"))),

@@ -34,6 +34,7 @@ def mixtral(config: Config) -> Layers:
 @defaults(num_key_value_heads=8, head_dim=128, num_local_experts=256, num_experts_per_tok=8)
 @aliases(num_local_experts="num_experts")
 def minimax_m2(config: Config) -> Layers:
+    config.get("mlp_intermediate_size")  # published configs have it, though no layer is dense
     mixers = attention(config, bias=False, qk_norm="per head")
     return decoder(config, mixers, mixture(config, "num_local_experts", "intermediate_size"))
 

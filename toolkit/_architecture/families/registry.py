@@ -5,10 +5,10 @@ below it, the nearest winning. A relative that shares a reader is stacked on top
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolkit._architecture.layers import Layers
-from toolkit._architecture.values import Config, NoFormulaError, named_class
+from toolkit._architecture.values import Config, NoFormulaError, Values, named_class
 
 Reader = Callable[[Config], Layers]
 
@@ -16,10 +16,10 @@ Reader = Callable[[Config], Layers]
 class Family(NamedTuple):
     read: Reader
     classes: Sequence[str] = ()
-    defaults: Mapping[str, Any] = {}
+    defaults: Mapping[str, object] = {}
     aliases: Mapping[str, str] = {}
 
-    def config(self, values: Mapping[str, Any]) -> Config:
+    def config(self, values: Values) -> Config:
         return Config(values, self.defaults, self.aliases)
 
 
@@ -48,7 +48,7 @@ def family(model_type: str, *classes: str) -> Decorator:
     return register
 
 
-def defaults(**values: Any) -> Decorator:
+def defaults(**values: object) -> Decorator:
     """The config class's defaults. A key that has none here is null, which for a flag means false."""
     return lambda below: _as_family(below)._replace(defaults={**_as_family(below).defaults, **values})
 
@@ -62,7 +62,7 @@ def _as_family(below: Reader | Family) -> Family:
     return below if isinstance(below, Family) else Family(below)
 
 
-def read_layers(values: Mapping[str, Any]) -> Layers:
+def read_layers(values: Values) -> Layers:
     """The layers of the model that a config describes."""
     model_type = values["model_type"]
     if model_type not in FAMILIES:

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import inspect
+import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,10 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from toolkit._architecture.values import has_own_output_matrix, named_class
+from toolkit._architecture import unread
+from toolkit._architecture.families import FAMILIES
+from toolkit._architecture.multimodal import WRAPPERS
+from toolkit._architecture.values import Values, has_own_output_matrix, named_class
 from toolkit._backends.torch.dispatch import modes_suspended
 from toolkit._backends.torch.nn import own_buffers, own_parameters
 from toolkit._backends.transformers import build_default_class, constructor_of, set_attention
+from toolkit._base.imports import is_config
 from toolkit._tracing.failures import explained
 from toolkit._tracing.isolation.fake import MetaSandbox
 from toolkit._tracing.isolation.values import meta_like
@@ -48,9 +55,7 @@ def _with_tensors_of_its_own(model: Module) -> Module:
     return model
 
 
-def model_from_config(
-    values: Mapping[str, Any], dtype: torch.dtype | None = None, attention: str | None = None
-) -> Module:
+def model_from_config(values: Values, dtype: torch.dtype | None = None, attention: str | None = None) -> Module:
     """The unquantised model that a config's values describe. No code from a model's repo is run.
 
     By default it has the config's dtype, and the attention that transformers chooses.
@@ -80,7 +85,38 @@ def model_from_config(
             constructor = constructor_of(getattr(transformers, spelling, None))
         if constructor is None:
             raise UnsupportedModelError(f"{library} has no model {class_name!r}, which the config names. {_BUILD_IT}")
-        return build_without_memory(build, transformers.CONFIG_MAPPING[model_type], constructor)
+        model = build_without_memory(build, transformers.CONFIG_MAPPING[model_type], constructor)
+    _warn_of_unread_keys(kept, model.config, model)
+    return model
+
+
+def _warn_of_unread_keys(values: Values, config: object, model: Module) -> None:
+    """`unread.warn_of_unread_keys` for the configs that have no formula, whose class has to say which keys it has."""
+    model_type = getattr(config, "model_type", "")
+    if model_type in FAMILIES:
+        return
+    for key, nested in values.items():
+        has_formula = model_type in WRAPPERS and key == "text_config"
+        if isinstance(nested, Mapping) and is_config(vars(config).get(key)) and not has_formula:
+            _warn_of_unread_keys(nested, vars(config)[key], model)
+    if model_type in WRAPPERS:
+        return
+    declared = inspect.signature(type(config).__init__).parameters
+    aliases = getattr(config, "attribute_map", {})
+    given = {aliases.get(key, key) for key in values}
+    absent = {key: _if_size(key, vars(config).get(key)) for key in declared if key not in given}
+    undeclared = {key: value for key, value in values.items() if key not in declared and key not in aliases}
+    keys = unread.suspects(undeclared, absent, has_defaults=any(absent.values()))
+    if keys:  # transformers also reads some keys that no class declares, such as older names
+        modules = {type(part).__module__ for part in (config, *model.modules())}
+        code = "".join(inspect.getsource(sys.modules[name]) for name in modules if name.startswith("transformers."))
+        used = {name for match in re.findall(r'config\.(\w+)|(?:pop\(|get\(|config, )"(\w+)"', code) for name in match}
+        unread.report(model_type, [key for key in keys if key not in used and key not in vars(type(config))], absent)
+
+
+def _if_size(key: str, value: object) -> object:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return value if type(first) is int and unread.SIZE_NAME.search(key) else None
 
 
 def _as_spelt_in(names: Collection[str], name: str) -> str:
