@@ -8,6 +8,7 @@ import pytest
 from tests.hub.samples import REPO, bodies, read, shard, sharded
 from toolkit.errors import (
     AccessDeniedError,
+    HubError,
     MissingDependencyError,
     MissingFileError,
     MissingRepoError,
@@ -100,3 +101,9 @@ def test_without_the_sdk(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingDependencyError, match="aistudio-sdk"):
         fetch("config.json")
+
+
+def test_a_branch_that_moves_between_two_shards_is_an_error(hub, sdk):
+    hub.fault(REPO, "move", match="media.*00002", commit=hub.publish(REPO, sharded(value=10), branch=None))
+    with pytest.raises(HubError, match="changed during the download"):
+        get_checkpoint_shard_files(REPO, from_aistudio=True)

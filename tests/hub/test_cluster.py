@@ -77,7 +77,7 @@ def test_with_locks_that_do_nothing_every_caller_gets_the_whole_file(hub, fetch,
 
 @pytest.mark.parametrize("node", ["", OTHER_NODE], ids=["same node", "other nodes"])
 def test_a_job_that_is_pre_empted_resumes_and_leaves_nothing(hub, fetch, tmp_path, node):
-    impatient = "from toolkit.hub._transfer import partial; partial._SILENT_SECONDS = 0.1\n" if node else ""
+    impatient = "from toolkit.hub._transfer import partial; partial._HEARTBEAT_TIMEOUT_SECONDS = 0.1\n" if node else ""
     for megabytes in (1, 2, 3):
         stall_after(hub, 2**20)
         job = start(node + impatient + fetch)
@@ -108,7 +108,7 @@ def test_a_suspended_writer_that_was_taken_for_dead_harms_nothing(hub, tmp_path,
     writer = start(IDLE_LOCKS + OTHER_NODE + print_hash(f"download_url({url!r})"))
     wait_until(lambda: partial_bytes(tmp_path) == 2**20)
     writer.send_signal(signal.SIGSTOP)
-    monkeypatch.setattr(partial, "_SILENT_SECONDS", 1.1)
+    monkeypatch.setattr(partial, "_HEARTBEAT_TIMEOUT_SECONDS", 1.1)
     path = download_url(url)
     assert hub.requests()[-1].sent == 3 * 2**20
     writer.send_signal(signal.SIGCONT)
@@ -225,7 +225,7 @@ def test_ctrl_c_ends_transfers_that_are_stuck(hub, source, fault):
     patient = "import os; os.environ['HF_HUB_DOWNLOAD_TIMEOUT'] = '300'\n"
     place = REPO if source == "hub" else hub.prefix(REPO)
     job = start(INTERRUPTIBLE + patient + "get_checkpoint_shard_files(sys.argv[1])", place)
-    wait_until(lambda: sum("cdn" in request.path and "-of-" in request.path for request in hub.requests()) == 3)
+    wait_until(lambda: sum("cdn" in request.path and "-of-" in request.path for request in hub.requests()) >= 3)
     time.sleep(0.1)
     job.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in job.communicate(timeout=30)[1]

@@ -225,7 +225,7 @@ def test_ctrl_c_stops_the_transfers(hub):
     hub.shape(REPO, bandwidth=500_000)  # 40 s for each shard
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background job ignores it
     process = start(f"{code}; get_checkpoint_shard_files(sys.argv[1])", hub.prefix(REPO))
-    wait_until(lambda: len(bodies(hub, "-of-")) == 3)
+    wait_until(lambda: sum(request.sent > 1 for request in bodies(hub, "-of-")) == 3)
     process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in process.communicate(timeout=300)[1]
     assert max(request.sent for request in hub.requests()) < 20_000_000
@@ -253,7 +253,7 @@ def test_with_a_cold_cache_one_listing_serves_every_shard(hub):
     hub.requests(clear=True)
     hub.fault(REPO, "corrupt", method="GET", match="00002", times=1)
     assert list(map(read, get_checkpoint_shard_files(REPO)[0])) == [FILES[name] for name in SHARDS]
-    assert len(hub.requests()) == 1 + 2 * 5  # huggingface_hub's HEAD and GET for four files, and for the corrupt one
+    assert len(hub.requests()) == 1 + 2 * 5  # no more than huggingface_hub's HEAD and GET for each of five files
 
 
 @pytest.mark.parametrize(

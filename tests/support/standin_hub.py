@@ -64,6 +64,10 @@ class File:
         return {"blobId": File("pointer", pointer).oid, "size": size, "lfs": lfs}
 
 
+def folders_of(names):
+    return sorted({name.rpartition("/")[0] for name in names} - {""})
+
+
 @dataclass
 class Request:
     repo: str | None
@@ -77,6 +81,7 @@ class Request:
 class StandinHub:
     def __init__(self, certificate=None):
         self.xet = False
+        self.most_siblings, self.page_size = None, 1000  # the Hub cuts `siblings` short, and pages the tree
         self.commits, self.refs, self.shapes, self.tokens = {}, {}, {}, {}
         self.closing, self.stalls_end = threading.Event(), threading.Event()
         self._faults, self._log, self._lock = [], [], threading.Lock()
@@ -249,12 +254,14 @@ class Handler(BaseHTTPRequestHandler):
         if route == "info":
             details = "blobs=true" in self.path.lower()
             siblings = [{"rfilename": name, **(file.details() if details else {})} for name, file in files.items()]
-            return self.send_json({"id": repo, "sha": commit, "siblings": siblings})
+            return self.send_json({"id": repo, "sha": commit, "siblings": siblings[: self.server.hub.most_siblings]})
         if route == "xet_token":
             access = {"casUrl": f"{self.server.hub.url}/cas/{repo}", "accessToken": "xet", "exp": 2**32}
             names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
             return self.send(200, json.dumps(access).encode(), dict(zip(names, access.values(), strict=True)))
-        if route == "tree" or (route == "contents" and not name):
+        if route == "tree":
+            return self.send_tree(files)
+        if route == "contents" and not name:
             return self.send_json(
                 [{"type": "file", "path": n, "size": len(f.data), "oid": f.oid} for n, f in files.items()]
             )
@@ -273,6 +280,18 @@ class Handler(BaseHTTPRequestHandler):
                 linked |= {"X-Xet-Hash": file.etag, "Link": f'<{token_url}>; rel="xet-auth"'}
             return self.send(302, headers=headers | linked)
         return self.send_file(file.data, headers | {"ETag": f'"{file.etag}"'})
+
+    def send_tree(self, files):
+        url = urlsplit(self.path)
+        entries = [{"type": "directory", "path": folder, "oid": "0" * 40} for folder in folders_of(files)]
+        for name, file in files.items():
+            details = file.details()
+            lfs = {"lfs": {"oid": file.etag, "size": len(file.data), "pointerSize": 130}} if file.lfs else {}
+            entries.append({"type": "file", "path": name, "size": details["size"], "oid": details["blobId"]} | lfs)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        end = start + self.server.hub.page_size
+        link = f'<{self.server.hub.url}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        self.send_json(entries[start:end], {"Link": link if end < len(entries) else None})
 
     def answer_as_xet_storage(self, route, repo, file_hash):
         """Each file is one xorb, and the file's SHA-256 stands in for both of their Xet hashes."""
@@ -308,9 +327,9 @@ class Handler(BaseHTTPRequestHandler):
         headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
         return self.send(206, memoryview(data)[first : last + 1], headers)
 
-    def send_json(self, value):
+    def send_json(self, value, headers=None):
         data = self.fired["body"]["data"] if "body" in self.fired else json.dumps(value).encode()
-        self.send(200, data, {"Content-Type": "application/json"})
+        self.send(200, data, {"Content-Type": "application/json", **(headers or {})})
 
     def send(self, status, body=b"", headers=None):
         self.record.status = status

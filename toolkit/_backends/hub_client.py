@@ -7,6 +7,7 @@ import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 # Small, since requests yields nothing until a chunk is full, and loses the rest of one when the connection is cut.
@@ -24,7 +25,7 @@ def send(method: str, url: str, headers: Mapping[str, str], timeout: float) -> I
             yield response, response.iter_bytes()
         return
 
-    def keep_our_headers(request: Any) -> Any:
+    def keep_our_headers(request: object) -> object:
         """Without an `auth`, requests would put a login from ~/.netrc in place of the token."""
         return request
 
@@ -39,7 +40,7 @@ def supports_symlinks(folder: Path) -> bool:
     return bool(_module("file_download").are_symlinks_supported(folder))
 
 
-def xet_file_data(response: Any) -> Any:
+def xet_file_data(response: object) -> Any:
     """What `xet_download` needs, from the answer to a HEAD; None if the file is not on Xet or the user has it off."""
     from huggingface_hub import constants
 
@@ -48,7 +49,9 @@ def xet_file_data(response: Any) -> Any:
     return _module("utils._xet").parse_xet_file_data_from_response(response)
 
 
-def xet_download(file_data: Any, headers: dict[str, str], size: int, path: Path, report: Callable[[int], None]) -> None:
+def xet_download(
+    file_data: object, headers: dict[str, str], size: int, path: Path, report: Callable[[int], None]
+) -> None:
     """Fetch a file into `path`, telling `report` how many bytes have been written."""
     from tqdm import tqdm
 
@@ -71,5 +74,5 @@ def abort_xet_downloads() -> None:
     # Before it had sessions, huggingface_hub called a function that installs a handler for Ctrl-C of its own.
 
 
-def _module(name: str) -> Any:
+def _module(name: str) -> ModuleType:
     return importlib.import_module(f"huggingface_hub.{name}")

@@ -56,6 +56,7 @@ def get_checkpoint_shard_files(
         if index_path:
             index = read_index(index_path, printable(str(index_path)))
             checkpoint = Checkpoint.of_index(source, relative_name("subfolder", subfolder), index, index_path.name)
+            source.pin([checkpoint.name_of(shard) for shard in checkpoint.shards])
         else:
             checkpoint = find_checkpoint(source, subfolder, filename)
         paths = checkpoint.fetch(checkpoint.shards)

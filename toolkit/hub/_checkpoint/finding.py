@@ -5,6 +5,7 @@ import re
 
 from toolkit._base.checkpoint_errors import NoWeightsError, SeveralCheckpointsError, ZeroCheckpointError
 from toolkit._base.text import abridge, printable
+from toolkit._base.warnings import warn_at_caller
 from toolkit.errors import MissingFileError
 from toolkit.hub._checkpoint import names
 from toolkit.hub._checkpoint.shards import Checkpoint, Shard
@@ -12,7 +13,6 @@ from toolkit.hub._formats import DISTRIBUTED_METADATA, SUFFIXES, is_index_name, 
 from toolkit.hub._index import check_index_size, read_index
 from toolkit.hub._paths import StrPath, contained_name, relative_name
 from toolkit.hub._sources import Access, Source, open_source
-from toolkit.hub._sources.base import warn_at_caller
 
 # In order of preference. An index may carry a variant, as in `model.safetensors.index.fp16.json`.
 _KINDS_OF_FILE = [
@@ -31,7 +31,7 @@ def open_source_of(place: StrPath, access: Access, subfolder: str | None, filena
 
 
 def find_checkpoint(source: Source, subfolder: str | None, filename: str | None, *, warn: bool = True) -> Checkpoint:
-    """The checkpoint that `filename` names, or else the folder's own. With `warn`, a choice among rivals is told."""
+    """The checkpoint that `filename` names, or else the folder's own. With `warn`, having several draws a warning."""
     folder = relative_name("subfolder", subfolder)
     filename = filename or source.named_file
     if filename:
@@ -63,7 +63,7 @@ def _find_entry(source: Source, folder: str, warn: bool) -> str:
     listing = source.listing(folder)
     if DISTRIBUTED_METADATA in listing:
         return posixpath.join(folder, DISTRIBUTED_METADATA)
-    _refuse_what_has_no_entry(source, folder, listing)
+    _check_not_a_raw_save(source, folder, listing)
     for kind in _KINDS_OF_FILE:
         matches = [name for name in listing if kind.search(name) and names.is_whole_checkpoint_name(name)]
         if len(matches) > 1:
@@ -87,7 +87,7 @@ def _find_entry(source: Source, folder: str, warn: bool) -> str:
     raise NoWeightsError(f"{nothing}. If the weights are further down, pass subfolder=")
 
 
-def _refuse_what_has_no_entry(source: Source, folder: str, listing: list[str]) -> None:
+def _check_not_a_raw_save(source: Source, folder: str, listing: list[str]) -> None:
     if any(name.endswith(".distcp") for name in listing):
         raise MissingFileError(
             f"{source.label} lacks the {DISTRIBUTED_METADATA} that torch.distributed.checkpoint writes last, "
@@ -132,6 +132,16 @@ def rivals_in(source: Source, entry: str) -> list[str]:
 
 
 def _checkpoint_at(source: Source, entry: str) -> Checkpoint:
+    """The checkpoint that an index or a file stands for, with all of its files from one save."""
+    checkpoint = _read_entry(source, entry)
+    source.pin([entry, *map(checkpoint.name_of, checkpoint.shards)])
+    if checkpoint.index is not None and not source.cached(entry):  # the cached index was of an earlier save
+        checkpoint = _read_entry(source, entry)
+        source.pin([entry, *map(checkpoint.name_of, checkpoint.shards)])
+    return checkpoint
+
+
+def _read_entry(source: Source, entry: str) -> Checkpoint:
     folder, name = posixpath.split(entry)
     if name.lower().endswith(".json"):
         label = source.label_of(entry)

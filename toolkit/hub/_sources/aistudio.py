@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from toolkit._base.text import printable
@@ -24,6 +24,8 @@ from toolkit.hub._transfer.failures import clean_token, network_errors, status_e
 from toolkit.hub._transfer.lock import hold
 from toolkit.hub._transfer.retry import retry
 
+_FileInfo: TypeAlias = dict[str, Any]  # the server's JSON
+
 
 class AiStudioRepo(Source):
     def __init__(self, repo: str, revision: str, access: Access) -> None:
@@ -38,7 +40,7 @@ class AiStudioRepo(Source):
         self._revision = revision
         self._token = clean_token(access.token) if isinstance(access.token, str) else None
         self._server_failed = False
-        self._files: dict[str, dict[str, Any] | None] = {}  # as the server describes them; None if there is none
+        self._files: dict[str, _FileInfo | None] = {}  # as the server describes them; None if there is none
         self.offline = access.offline
         self.label = printable(f"AI Studio's {repo}" + ("" if revision == "master" else f" at {revision}"))
         # The SDK's own folder for the repo. It keeps one copy of each name, so other revisions get their own.
@@ -58,7 +60,7 @@ class AiStudioRepo(Source):
             return None
         if not (self.offline or self._server_failed or name in self._files):
             try:
-                self._ask(name)
+                self._request_info(name)
             except HubError as error:
                 warn_may_be_stale(str(error))
                 self._server_failed = True
@@ -76,20 +78,24 @@ class AiStudioRepo(Source):
             raise self.missing(absent)
         for name in needed:
             self._download(name)
+        if needed and len(names) > 1:  # the SDK fetches from the branch, which may have moved between two files
+            self._files.clear()
+            if not all(self._stat(name) and self.cached(name) for name in names):
+                raise HubError(f"{self.label} changed during the download. Try again, or pass a commit as revision=")
         return [self._root / name for name in names]
 
     def announced_size(self, name: str) -> int | None:
         file = self._files.get(name)
         return int(file["size"]) if file else None
 
-    def _stat(self, name: str) -> dict[str, Any] | None:
+    def _stat(self, name: str) -> _FileInfo | None:
         self.require_network([name])
         if name not in self._files:
-            retry(lambda: self._ask(name))
+            retry(lambda: self._request_info(name))
         return self._files[name]
 
-    def _ask(self, name: str) -> None:
-        """Asked apart from the download, for which the SDK reports an outage or a refusal as a missing file."""
+    def _request_info(self, name: str) -> None:
+        """Separate from the download, for which the SDK reports an outage or a refusal as a missing file."""
         try:
             file = self._contents(name)
         except MissingFileError:
@@ -100,7 +106,7 @@ class AiStudioRepo(Source):
                 raise MissingRepoError(f"Cannot get {self.label_of(name)}: no such repo or revision") from None
         self._files[name] = file if isinstance(file, dict) else None  # a list is a folder
 
-    def _contents(self, name: str) -> Any:
+    def _contents(self, name: str) -> object:
         self._sdk.init()  # finds the stored token
         with network_errors(self.label_of(name)):
             answer = self._sdk.get_git_info(self._repo, name, self._revision, self._token)
@@ -119,7 +125,7 @@ class AiStudioRepo(Source):
                 if self._sdk.model_file_download(
                     self._repo, name, revision=self._revision, local_dir=str(self._root), token=self._token
                 ):
-                    self._ask(name)  # the branch may have moved
+                    self._request_info(name)  # the branch may have moved
                     if self.cached(name):
                         return
                     path.unlink(missing_ok=True)

@@ -1,13 +1,13 @@
 """What the rest of the module needs from a place that holds files, and the simplest such place."""
 
 import abc
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from toolkit._base.text import abridge, printable
+from toolkit._base.warnings import warn_at_caller
 from toolkit.errors import CorruptFileError, MissingFileError, UnreachableError
 from toolkit.hub._paths import StrPath, start_of
 from toolkit.hub._transfer.hashes import linked_hash
@@ -45,7 +45,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def cached(self, name: str) -> Path | None:
-        """The file, if a copy that looks sound is on disk."""
+        """The file, if a copy that looks intact is on disk."""
 
     @abc.abstractmethod
     def fetch_all(self, names: Sequence[str]) -> list[Path]:
@@ -55,7 +55,7 @@ class Source(abc.ABC):
         return self.fetch_all([name])[0]
 
     def stored(self, name: str) -> Path | None:
-        """The copy on disk, sound or not."""
+        """The copy on disk, intact or not."""
         return self.cached(name)
 
     def read_start(self, name: str, count: int) -> tuple[bytes, int | None]:
@@ -71,6 +71,10 @@ class Source(abc.ABC):
         """The hash that the Hub gave for a stored file."""
         path = self.stored(name)
         return linked_hash(path) if path else None
+
+    def pin(self, names: Sequence[str]) -> None:
+        """Make sure that these files, cached or yet to be fetched, are of one version. A commit's always are."""
+        return
 
     def listing(self, folder: str) -> list[str]:
         """The names of the files in a folder, where the source can tell."""
@@ -132,15 +136,3 @@ class Folder(Source):
 
 def warn_may_be_stale(reason: str) -> None:
     warn_at_caller(f"{reason}. Using the cached copy, which may be out of date")
-
-
-def warn_at_caller(message: str) -> None:
-    """Warn at the line of the nearest caller outside this package."""
-    import inspect
-
-    level = 1
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("toolkit.hub."):
-        level += 1
-        frame = frame.f_back
-    warnings.warn(message, stacklevel=level)

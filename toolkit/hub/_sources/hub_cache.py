@@ -103,11 +103,11 @@ class RepoCache:
             if (self._blobs / key).exists():
                 self.partials(key).sweep()
 
-    def is_sound(self, commit: str, name: str, remote: RemoteFile | None) -> bool:
+    def is_intact(self, commit: str, name: str, remote: RemoteFile | None) -> bool:
         """Whether the file is there and passes the checks that are cheap. Only a doubt costs a large file's hash."""
         path = self.path(commit, name)
         remote = remote or RemoteFile(None, None)
-        if _is_sound(path, name, RemoteFile(linked_hash(path) or remote.hash, remote.size)):
+        if _is_intact(path, name, RemoteFile(linked_hash(path) or remote.hash, remote.size)):
             return True
         return path.is_file() and is_edited_json(path, name)
 
@@ -116,7 +116,7 @@ class RepoCache:
         if remote.hash is None:
             return False
         blob = self._blobs / remote.hash
-        if not (_is_sound(blob, name, remote) or (blob.is_file() and is_edited_json(blob, name))):
+        if not (_is_intact(blob, name, remote) or (blob.is_file() and is_edited_json(blob, name))):
             return False
         if not huggingface.supports_symlinks(self._folder):
             return False
@@ -142,7 +142,7 @@ class RepoCache:
             draft.replace(link)
 
 
-def _is_sound(path: Path, name: str, expected: RemoteFile) -> bool:
+def _is_intact(path: Path, name: str, expected: RemoteFile) -> bool:
     try:
         size = path.stat().st_size
         if not path.is_file() or expected.size not in (None, size):
@@ -152,7 +152,7 @@ def _is_sound(path: Path, name: str, expected: RemoteFile) -> bool:
             return size > SMALL_FILE_BYTES or expected.hash is None or has_hash(path, expected.hash)
         if is_whole:
             return True
-        # A malformed file that is what the repo holds is sound: fetching it again would not help.
+        # A malformed file that is what the repo holds counts as intact: fetching it again would not help.
         return has_hash(path, expected.hash) if expected.hash else expected.size is not None
     except (FileNotFoundError, NotADirectoryError):
         return False

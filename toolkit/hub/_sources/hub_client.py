@@ -5,20 +5,25 @@ functions, which retry for minutes on their own, though the cache may have the a
 """
 
 import contextlib
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urljoin, urlsplit
 
 from toolkit._backends import hub_client as huggingface
-from toolkit._base.json import parse_object
 from toolkit._base.text import printable
 from toolkit.errors import AccessDeniedError, MissingFileError, UnreachableError
 from toolkit.hub._transfer.failures import clean_token, network_errors, redact, status_error
 from toolkit.hub._transfer.hashes import HASH
 from toolkit.hub._transfer.http import UNCOMPRESSED, Response, is_compressed
 
+if TYPE_CHECKING:
+    from huggingface_hub.utils import XetFileData  # type: ignore[attr-defined]
+
 _MAX_REDIRECTS = 20
+_NEXT_PAGE = re.compile(r'<(?P<url>[^>]+)>[^,<]*;\s*rel="?next\b')
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # A mirror may send a request on to these, and a gated repo then needs the token there.
 _HUB_URLS = ("https://huggingface.co", "https://hf.co")
@@ -36,12 +41,12 @@ class Location:
 
     url: str
     is_on_xet: bool
-    xet: Any
+    xet: "XetFileData | None"
     """What huggingface_hub needs to fetch the file over Xet, or None if it should come over plain HTTP."""
 
 
 class HubClient:
-    """It remembers what it has learnt of each commit, since a commit never changes."""
+    """Caches what it learns of each commit, since a commit never changes."""
 
     def __init__(self, repo: str, token: str | bool | None, label: str) -> None:
         self.label = label
@@ -71,31 +76,70 @@ class HubClient:
             self.known_files[commit, name] = file
         return commit, file
 
-    def list_files(self, revision: str) -> tuple[str, list[str]]:
-        """The commit that `revision` names, and the names of all its files."""
+    def resolve(self, revision: str) -> str:
+        """The commit that `revision` names. The answer also describes files, but in a large repo not all of them."""
+        info, _ = self._api(self._api_url("revision", revision, "blobs=true"))
+        with self._as_hub_json():
+            commit = _if_hash(info["sha"]) or ""
+            for entry in (info.get("siblings") or ()) if commit else ():
+                self._note(commit, entry["rfilename"], entry)
+        if not commit:
+            raise _not_a_hub(self.label)
+        return commit
+
+    def list_files(self, commit: str, *, only_if_short: bool = False) -> list[str]:
+        """The names of all the files of a commit. With `only_if_short`, none if that takes more than one request."""
+        if commit in self._listings:
+            return self._listings[commit]
+        names = []
+        url: str | None = self._api_url("tree", commit, "recursive=true")
+        requested = set()
+        while url is not None and url not in requested:
+            requested.add(url)
+            page, url = self._api(url)
+            with self._as_hub_json():
+                for entry in page:
+                    if entry["type"] == "file":
+                        names.append(entry["path"])
+                        self._note(commit, entry["path"], entry)
+            if url is not None and only_if_short:
+                return []
+        if url is not None:  # the pages go round in a circle
+            raise _not_a_hub(self.label)
+        self._listings[commit] = names
+        return names
+
+    def _api_url(self, route: str, revision: str, query: str) -> str:
         from huggingface_hub import constants
 
-        if revision in self._listings:
-            return revision, self._listings[revision]
-        url = f"{constants.ENDPOINT}/api/models/{self._repo}/revision/{quote(revision, safe='')}?blobs=true"
+        return f"{constants.ENDPOINT}/api/models/{self._repo}/{route}/{quote(revision, safe='')}?{query}"
+
+    def _api(self, url: str) -> tuple[Any, str | None]:
+        """The JSON at `url`, and the URL of its next page."""
+        from huggingface_hub import constants
+
         what = self.label_of("the list of files")
         with self.get(url, what, {}, timeout=constants.HF_HUB_ETAG_TIMEOUT) as response:
             if response.status != 200:
                 raise status_error(response.status, response.headers, what)
             body = b"".join(response.chunks)
+        link = _NEXT_PAGE.search(response.headers.get("Link", ""))
+        with self._as_hub_json():
+            return json.loads(body), urljoin(url, link["url"]) if link else None
+
+    @contextlib.contextmanager
+    def _as_hub_json(self) -> Iterator[None]:
         try:
-            info = parse_object(body, what)
-            commit = _if_hash(info["sha"])
-            files = {entry["rfilename"]: _listed_file(entry) for entry in info["siblings"]}
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise _not_a_hub(what) from None
-        if commit is None:
-            raise _not_a_hub(what)
-        for name, file in files.items():
-            if file.hash and file.size is not None:  # a mirror may list names alone
-                self.known_files[commit, name] = file
-        self._listings[commit] = list(files)
-        return commit, list(files)
+            yield
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+            raise _not_a_hub(self.label_of("the list of files")) from None
+
+    def _note(self, commit: str, name: str, entry: Mapping[str, Any]) -> None:
+        """Remember a file from either route. An LFS file's own hash in Git is that of its pointer."""
+        details = entry.get("lfs") or entry
+        digest = _if_hash(details.get("sha256") or details.get("blobId") or details.get("oid"))
+        if digest and details.get("size") is not None:  # a mirror may list names alone
+            self.known_files.setdefault((commit, name), RemoteFile(digest, details["size"]))
 
     def locate(self, commit: str, name: str) -> Location:
         what = self.label_of(name)
@@ -139,7 +183,7 @@ class HubClient:
             headers["authorization"] = f"Bearer {token}"
         return headers
 
-    def _head(self, revision: str, name: str) -> tuple[str, Response, Any]:
+    def _head(self, revision: str, name: str) -> tuple[str, Response, object]:
         """The answer that describes a file, with its URL, and as the HTTP library gave it."""
         from huggingface_hub import constants
 
@@ -157,7 +201,7 @@ class HubClient:
     @contextlib.contextmanager
     def _send(
         self, method: str, url: str, headers: Mapping[str, str], timeout: float, what: str
-    ) -> Iterator[tuple[Response, Any]]:
+    ) -> Iterator[tuple[Response, object]]:
         headers = {**UNCOMPRESSED, **self.headers_for(url), **headers}
         with network_errors(what), huggingface.send(method, url, headers, timeout) as (original, chunks):
             yield Response(original.status_code, original.headers, chunks, is_compressed(original.headers)), original
@@ -197,13 +241,6 @@ def _is_redirect(response: Response) -> bool:
 def _etag(response: Response) -> str:
     etag = response.headers.get("X-Linked-Etag") or response.headers.get("ETag", "")
     return etag.removeprefix("W/").strip('"')
-
-
-def _listed_file(entry: Mapping[str, Any]) -> RemoteFile:
-    large_file = entry.get("lfs")
-    if large_file:  # the entry's own blobId is that of the pointer in Git
-        return RemoteFile(_if_hash(large_file["sha256"]), large_file["size"])
-    return RemoteFile(_if_hash(entry.get("blobId")), entry.get("size"))
 
 
 def _if_hash(text: str | None) -> str | None:

@@ -36,7 +36,7 @@ class HubCommit(Source):
         # Cached weights stand in for those of another format, but an adapter is not the model that lies beside it.
         if stored and (not posixpath.basename(stored).startswith("adapter_") or self._prefer_cache):
             return stored
-        if len(names) > 1 and not stored:
+        if len(names) > 1 and not stored and not self._known(names[0]):
             listed = self.try_listing()
             for name in names:
                 if name in listed:
@@ -47,8 +47,8 @@ class HubCommit(Source):
         return self.cache.path(self.commit, name) if self.cache.has(self.commit, name) else None
 
     def cached(self, name: str) -> Path | None:
-        is_sound = self.cache.is_sound(self.commit, name, self._known(name))
-        return self.cache.path(self.commit, name) if is_sound else None
+        is_intact = self.cache.is_intact(self.commit, name, self._known(name))
+        return self.cache.path(self.commit, name) if is_intact else None
 
     def fetch_all(self, names: Sequence[str]) -> list[Path]:
         needed = [name for name in names if not self.cached(name)]
@@ -59,7 +59,7 @@ class HubCommit(Source):
 
     def read_start(self, name: str, count: int) -> tuple[bytes, int | None]:
         if self.offline:
-            return super().read_start(name, count)  # for its account of what the cache lacks
+            return super().read_start(name, count)  # whose error says what the cache lacks
         what = self.label_of(name)
         get = functools.partial(self._client.get, self._client.url_of(self.commit, name), what)
         return retry(lambda: read_start(get, count, what))
@@ -86,18 +86,17 @@ class HubCommit(Source):
             names = self.cache.names(self.commit)
         else:
             try:
-                _, names = retry(lambda: self._client.list_files(self.commit))
-            except MissingFileError:  # a mirror that serves files but not the API
-                names = []
+                names = retry(lambda: self._client.list_files(self.commit))
+            except MissingFileError:  # a mirror that serves files, but not all of the API
+                names = [name for _, name in self._client.known_files if self._known(name)]
         prefix = posixpath.join(folder, "")
         return sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
 
     def try_listing(self) -> list[str]:
-        """One request that spares one for each file. Where it fails, those are made, and say why."""
+        """All the names, if one request gives them. Otherwise none, and the caller asks about each file."""
         if not self._prefer_cache:
             with contextlib.suppress(HubError):
-                _, names = self._client.list_files(self.commit)
-                return names
+                return self._client.list_files(self.commit, only_if_short=True)
         return []
 
     def remote(self, name: str) -> RemoteFile | None:

@@ -2,19 +2,23 @@
 
 import functools
 import hashlib
+from typing import TYPE_CHECKING
 
 from toolkit._backends import hub_client as huggingface
 from toolkit.errors import CorruptFileError, HubError
 from toolkit.hub._sources.hub_cache import RepoCache
 from toolkit.hub._sources.hub_client import HubClient, Location, RemoteFile
 from toolkit.hub._transfer.failures import disk_errors, network_errors, xet_errors
-from toolkit.hub._transfer.hashes import has_hash, hash_file
+from toolkit.hub._transfer.hashes import SHA1_DIGITS, has_hash, hash_file
 from toolkit.hub._transfer.lock import download_lock
 from toolkit.hub._transfer.parallel import aborted_by
 from toolkit.hub._transfer.partial import PartialFile
 from toolkit.hub._transfer.progress import Report
 from toolkit.hub._transfer.resume import complete
 from toolkit.hub._transfer.retry import log, retry
+
+if TYPE_CHECKING:
+    from huggingface_hub.utils import XetFileData  # type: ignore[attr-defined]
 
 
 class HubDownload:
@@ -37,16 +41,16 @@ class HubDownload:
         report(self._remote.size or 0, self._remote.size)
 
     def _is_cached(self) -> bool:
-        return self._cache.is_sound(self._commit, self._name, self._remote)
+        return self._cache.is_intact(self._commit, self._name, self._remote)
 
     def _attempt(self, report: Report) -> None:
         if self._is_cached() or self._cache.link_to_blob(self._commit, self._name, self._remote):
             return
         with self._partials.claim(self._what) as partial:
-            location = self._client.locate(self._commit, self._name)
+            location = self._locate()
             try:
                 if location.xet is not None and self._remote.size is not None:
-                    sha256 = self._over_xet(location, self._remote.size, partial, report)
+                    sha256 = self._over_xet(location.xet, self._remote.size, partial, report)
                 else:
                     sha256 = self._over_http(location, partial, report)
                 self._check(partial, sha256)
@@ -54,6 +58,12 @@ class HubDownload:
                 partial.discard()
                 raise
             self._cache.add(self._commit, self._name, partial, self._remote.hash or sha256)
+
+    def _locate(self) -> Location:
+        is_in_git = len(self._remote.hash or "") == SHA1_DIGITS  # and so not in LFS or Xet, which takes a request
+        if is_in_git:
+            return Location(self._client.url_of(self._commit, self._name), is_on_xet=False, xet=None)
+        return self._client.locate(self._commit, self._name)
 
     def _over_http(self, location: Location, partial: PartialFile, report: Report) -> str:
         from huggingface_hub import constants
@@ -68,13 +78,13 @@ class HubDownload:
             partial, get, report, self._what, content_may_change=False, hash_is_known=bool(self._remote.hash)
         )
 
-    def _over_xet(self, location: Location, size: int, partial: PartialFile, report: Report) -> str:
+    def _over_xet(self, xet: "XetFileData", size: int, partial: PartialFile, report: Report) -> str:
         """Xet writes the parts of a file as they come, so it can neither continue a partial file nor leave one."""
-        headers = self._client.headers_for(location.xet.refresh_route)
+        headers = self._client.headers_for(xet.refresh_route)
         partial.restart()
         try:
             with aborted_by(huggingface.abort_xet_downloads), network_errors(self._what), xet_errors(self._what):
-                huggingface.xet_download(location.xet, headers, size, partial.path, lambda done: report(done, size))
+                huggingface.xet_download(xet, headers, size, partial.path, lambda done: report(done, size))
         except BaseException:
             partial.discard()
             raise

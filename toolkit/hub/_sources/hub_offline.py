@@ -1,4 +1,4 @@
-"""Deciding when offline runs may follow a branch to a newer commit.
+"""Deciding when the cache's ref for a branch, which offline runs follow, may move to a newer commit.
 
 Offline, we and transformers read a branch from the one snapshot that its ref names. Moving the ref to a snapshot that
 holds only `config.json` would strand the cached weights, and filling the gaps from the old snapshot would mix two
@@ -19,7 +19,7 @@ from toolkit.hub._sources.hub_commit import HubCommit
 from toolkit.hub._transfer.retry import log
 
 
-def move_offline_runs(revision: str, new: HubCommit) -> None:
+def update_ref(revision: str, new: HubCommit) -> None:
     """Point the cache's ref for `revision` at the new commit, if offline runs lose nothing by that."""
     old_commit = new.cache.commit_of(revision)
     # huggingface_hub calls a cache corrupt if a ref has no snapshot.
@@ -27,43 +27,43 @@ def move_offline_runs(revision: str, new: HubCommit) -> None:
         return
     with contextlib.suppress(OSError):  # if the Hub fails now or the cache is read-only, the ref just stays
         has_fetched = new.has_fetched
-        lacking = _carry_over(old_commit, new) if old_commit else []
-        if not lacking:
+        missing = _carry_over(old_commit, new) if old_commit else []
+        if not missing:
             new.cache.set_commit_of(revision, new.commit)
         elif has_fetched:
             log.warning(
                 "Offline runs keep the older commit of %s, since the cache lacks %s at the new one. "
                 "To use the new one offline, pass revision='%s'",
-                *(new.label, abridge(lacking, 3), new.commit),
+                *(new.label, abridge(missing, 3), new.commit),
             )
 
 
 def _carry_over(old_commit: str, new: HubCommit) -> list[str]:
     """Give the new snapshot what the old one holds. If that cannot be done, return the names in the way."""
     cache = new.cache
-    held = [name for name in cache.names(old_commit) if not new.stored(name)]
+    cached = [name for name in cache.names(old_commit) if not new.stored(name)]
     # A file that the old commit was known to lack, such as a chat template, may exist now.
     looked_for = [name for name in cache.absent_names(old_commit) if not new.stored(name)]
-    if len(held + looked_for) > 1:
+    if len(cached + looked_for) > 1:
         new.try_listing()
 
-    lacking = []
+    missing = []
     to_fetch = []
-    for name in held + looked_for:
+    for name in cached + looked_for:
         remote = new.remote(name)
         if remote is not None and cache.link_to_blob(new.commit, name, remote):
             continue
-        if remote is not None and _is_small_companion(name, remote.size):
+        if remote is not None and _is_small_file(name, remote.size):
             to_fetch.append(name)
-        elif name in held:
-            lacking.append(name)
-    lacking += _shards_newly_needed(cache, old_commit, new.commit)
-    if not lacking:
+        elif name in cached:
+            missing.append(name)
+    missing += _shards_newly_needed(cache, old_commit, new.commit)
+    if not missing:
         new.fetch_all(to_fetch)
-    return lacking
+    return missing
 
 
-def _is_small_companion(name: str, size: int | None) -> bool:
+def _is_small_file(name: str, size: int | None) -> bool:
     """Whether this is the like of a config or a tokenizer, which is worth a download that nobody asked for."""
     if is_weights_name(name) or is_index_name(name) or name.endswith(".distcp"):
         return False

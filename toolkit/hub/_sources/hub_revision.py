@@ -11,13 +11,13 @@ from toolkit.hub._sources.base import Access, warn_may_be_stale
 from toolkit.hub._sources.hub_cache import RepoCache
 from toolkit.hub._sources.hub_client import HubClient
 from toolkit.hub._sources.hub_commit import HubCommit
-from toolkit.hub._sources.hub_offline import move_offline_runs
+from toolkit.hub._sources.hub_offline import update_ref
 from toolkit.hub._transfer.hashes import HASH
 from toolkit.hub._transfer.retry import retry
 
 
 class _BranchTip(HubCommit):
-    """The commit that a branch or tag names now. After work on it has gone well, offline runs may follow."""
+    """The commit that a branch or tag names now. After a call has succeeded, the cache's ref may move to it."""
 
     def __init__(self, client: HubClient, cache: RepoCache, commit: str, revision: str) -> None:
         super().__init__(client, cache, commit, offline=None)
@@ -25,7 +25,7 @@ class _BranchTip(HubCommit):
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
-            move_offline_runs(self._revision, self)
+            update_ref(self._revision, self)
 
 
 def open_hub_repo(repo: str, revision: str, access: Access, wanted: Sequence[str]) -> HubCommit:
@@ -49,8 +49,8 @@ def open_hub_repo(repo: str, revision: str, access: Access, wanted: Sequence[str
             raise UnreachableError(f"{label} is neither a local path nor in the cache, and {offline} is set")
         return HubCommit(client, cache, cached_commit, offline)
     if cached_commit is None or not _cache_can_answer(cache, cached_commit, wanted):
-        return _BranchTip(client, cache, _ask_until_answered(client, revision, wanted), revision)
-    current_commit = _ask_once(client, cache, revision, cached_commit, wanted)
+        return _BranchTip(client, cache, _resolve_with_retries(client, revision, wanted), revision)
+    current_commit = _resolve_once(client, cache, revision, cached_commit, wanted)
     if current_commit is None:
         return HubCommit(client, cache, cached_commit, offline=None, prefer_cache=True)
     return _BranchTip(client, cache, current_commit, revision)
@@ -60,7 +60,7 @@ def _cache_can_answer(cache: RepoCache, commit: str, wanted: Sequence[str]) -> b
     return any(cache.has(commit, name) for name in wanted) or all(cache.is_absent(commit, name) for name in wanted)
 
 
-def _ask_once(
+def _resolve_once(
     client: HubClient, cache: RepoCache, revision: str, cached_commit: str, wanted: Sequence[str]
 ) -> str | None:
     """Give the Hub one chance to say that the branch has moved. None, with a warning, if the cache has to answer."""
@@ -73,15 +73,14 @@ def _ask_once(
     if commit not in (None, cached_commit) and not cache.is_writable():
         warn_may_be_stale(printable(f"{client.label} has a newer commit, but the cache {cache.root} is read-only"))
         return None
-    return commit or _ask_until_answered(client, revision, wanted)
+    return commit or _resolve_with_retries(client, revision, wanted)
 
 
-def _ask_until_answered(client: HubClient, revision: str, wanted: Sequence[str]) -> str:
+def _resolve_with_retries(client: HubClient, revision: str, wanted: Sequence[str]) -> str:
     if len(wanted) > 1:
         # One request in place of one for each name and each shard. Where it fails, those are made, and say why.
         with contextlib.suppress(HubError):
-            listed_commit, _ = client.list_files(revision)
-            return listed_commit
+            return client.resolve(revision)
     for name in wanted:
         commit, _ = retry(lambda: client.stat(revision, name))  # noqa: B023 (it is called before `name` changes)
         if commit:  # the Hub names the commit even when the file is missing, but a mirror may not

@@ -6,15 +6,17 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from toolkit._base.json import parse_object
-from toolkit.errors import CorruptFileError
+from toolkit.errors import CorruptFileError, HubError
 from toolkit.hub._formats import is_checkpoint_name, looks_whole, refuse_placeholder
 from toolkit.hub._paths import StrPath, resolve_cache_dir, start_of, write_atomically
 from toolkit.hub._sources.edits import back_up
-from toolkit.hub._transfer.failures import disk_errors, redact
+from toolkit.hub._transfer.failures import disk_errors, redact, status_error
 from toolkit.hub._transfer.hashes import hash_file
 from toolkit.hub._transfer.http import Get, get_url
 from toolkit.hub._transfer.lock import download_lock
@@ -26,6 +28,17 @@ from toolkit.hub._transfer.retry import retry
 # Users' stored data. A change that an earlier release's files would not survive needs a new name, and a migration.
 _LAYOUT = "urls-v1"
 _LONGEST_NAME = 128
+_LARGEST_JSON_PARSED = 2**24
+
+
+class Version(NamedTuple):
+    """What a server says of a file, by which a later save under the same URL differs. Either part may be unknown."""
+
+    validator: str
+    size: int | None
+
+    def matches(self, copy: Mapping[str, object]) -> bool:
+        return self.validator in ("", copy.get("validator")) and self.size in (None, copy.get("size"))
 
 
 class CachedUrl:
@@ -37,17 +50,22 @@ class CachedUrl:
         key = hashlib.sha256(self.url.encode()).hexdigest()
         self.path = self._root / key / _file_name(self.url)
         self._record = self._root / f"{key}.json"
+        self._version_file = self._root / f"{key}.version.json"
         self._lock = self._root / f"{key}.lock"
         self._partials = PartialFiles(self._root, key, ".part", unowned_may_be_live=False)
         is_archive = self.path.name.endswith((".gz", ".tgz"))
         self.get: Get = functools.partial(get_url, self.url, what=self.label, is_archive=is_archive)
 
+    def is_pinned(self) -> bool:
+        """Whether the copy was checked along with the rest of its checkpoint. One without a version is trusted."""
+        return bool(self._version().get("pinned", True))
+
     def cached(self) -> Path | None:
         """The copy, if it is as it was recorded. It is hashed only if something has touched it since."""
+        record = _read_note(self._record)
         try:
-            record = parse_object(self._record.read_bytes(), self._record)
             status = self.path.stat()
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError:
             return None
         if status.st_size != record.get("size") or self._sha256 not in (None, record.get("sha256")):
             return None
@@ -58,14 +76,32 @@ class CachedUrl:
                 self._write_record(status, record["sha256"])
         return self.path
 
-    def fetch(self, progress: Progress) -> Path:
+    def remote_version(self) -> Version:
+        """The version that the server has now."""
+        with self.get({"Range": "bytes=0-0"}) as response:
+            if response.status not in (200, 206, 416):
+                raise status_error(response.status, response.headers, self.label)
+            return Version("" if response.decoded else response.validator, response.file_size)
+
+    def keep_only(self, version: Version | None) -> None:
+        """Forget the copy unless it is known to be of `version`. The file stays until it is replaced."""
+        cached = self._version()
+        if version and version.validator and version.matches(cached):
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                write_atomically(self._version_file, json.dumps(cached | {"pinned": True}))
+        elif self._record.exists():
+            with disk_errors(self.label, self._root):
+                self._record.unlink(missing_ok=True)
+
+    def fetch(self, progress: Progress, pinned: Version | None = None) -> Path:
+        """The copy, downloaded if need be. A download has to be of the `pinned` version, if there is one."""
         if not self.cached():
             with disk_errors(self.label, self._root), download_lock(self._lock, self.label):
-                retry(lambda: self._attempt(progress), self._partials.longest)
+                retry(lambda: self._attempt(progress, pinned), self._partials.longest)
             self._partials.sweep()
         return self.path
 
-    def _attempt(self, progress: Progress) -> None:
+    def _attempt(self, progress: Progress, pinned: Version | None) -> None:
         if self.cached():  # another process has finished while this one waited
             return
         report = functools.partial(progress.report, self.url)
@@ -79,8 +115,13 @@ class CachedUrl:
             except CorruptFileError:
                 partial.discard()
                 raise
+            version = {"validator": partial.validator, "size": partial.size, "sha256": sha256, "pinned": bool(pinned)}
+            if pinned and not pinned.matches(version):
+                partial.discard()
+                raise HubError(f"{self.label} was replaced after its checkpoint was opened. Open the checkpoint again")
             back_up(self.path, self.path.name, self.path.parent, partial.path)
             # The record comes first, so that a kill between the two steps leaves a whole partial file to resume.
+            write_atomically(self._version_file, json.dumps(version))
             self._write_record(partial.path.stat(), sha256)
             partial.publish(self.path)
 
@@ -90,12 +131,38 @@ class CachedUrl:
         if self._sha256 is None and is_checkpoint_name(self.path.name):
             # A cached URL is never requested again, so a half-uploaded shard would stay for good.
             refuse_placeholder(start_of(path), self.label)
-            if looks_whole(path, self.path.name) is False:
+            if looks_whole(path, self.path.name) is False or _is_truncated_json(path, self.path.name):
                 raise CorruptFileError(f"{self.label} is truncated or damaged: it does not end as its format requires")
 
-    def _write_record(self, status: os.stat_result, sha256: str) -> None:
+    def _version(self) -> dict[str, object]:
+        """What the server said of the copy. Empty for one that an earlier release has written or replaced."""
+        version = _read_note(self._version_file)
+        return version if version.get("sha256") == _read_note(self._record).get("sha256") else {}
+
+    def _write_record(self, status: os.stat_result, sha256: object) -> None:
         record = {"url": self.label, "size": status.st_size, "sha256": sha256, "mtime_ns": status.st_mtime_ns}
         write_atomically(self._record, json.dumps(record))
+
+
+def _read_note(path: Path) -> dict[str, object]:
+    try:
+        return parse_object(path.read_bytes(), path)
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _is_truncated_json(path: Path, name: str) -> bool:
+    """Whether JSON stops before its end. Other faults pass, since JSON Lines and JSON with comments go by this name."""
+    if not name.lower().endswith(".json") or path.stat().st_size > _LARGEST_JSON_PARSED:
+        return False
+    try:
+        json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        has_more = error.msg == "Extra data" or re.search(r"[]}]", error.doc[error.pos :])
+        return error.msg.startswith("Unterminated string") or (error.pos > 0 and not has_more)
+    except (ValueError, RecursionError) as error:
+        return "unexpected end of data" in str(error)  # in the middle of a character
+    return False
 
 
 def _without_fragment(url: str) -> str:

@@ -14,9 +14,9 @@ from huggingface_hub import get_session
 from requests.adapters import HTTPAdapter
 
 
-def session_trusting_what_the_hub_does() -> requests.Session:
+def session_with_hub_certificates() -> requests.Session:
     session = requests.Session()
-    hub_session: Any = get_session()
+    hub_session: object = get_session()
     if isinstance(hub_session, requests.Session):
         session.verify = hub_session.verify
     else:
@@ -33,7 +33,7 @@ class _HttpxTrust(HTTPAdapter):
         library = type(hub_session).__mro__[-2].__module__.partition(".")[0]
         self._httpx = sys.modules[library]
 
-    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+    def cert_verify(self, conn: Any, url: str, verify: object, cert: object) -> None:
         context: ssl.SSLContext = self._httpx.create_ssl_context()
         conn.conn_kw["ssl_context"] = context
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""What can go wrong with a transfer, in our words, whichever client made it.
+"""Turning the failures of every HTTP client into toolkit's errors.
 
 No message repeats a server's or a client's own words, since those may quote a token or a signed URL.
 """
@@ -35,7 +35,7 @@ _FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class BusyError(UnreachableError):
-    """The server is overloaded or rate-limiting, and may have said for how many seconds to stay away."""
+    """The server is overloaded or rate-limiting, and may have said how many seconds to wait."""
 
     retry_after = 0
 
@@ -90,12 +90,12 @@ def status_error(status: int, headers: Mapping[str, str], what: str) -> HubError
     if status in (408, 429) or status >= 500:
         meaning = "is rate-limiting you (HTTP 429)" if status == 429 else f"answers HTTP {status}"
         error = BusyError(f"{cannot} the server {meaning}")
-        error.retry_after = _seconds_to_stay_away(headers)
+        error.retry_after = _retry_after(headers)
         return error
     return HubError(f"{cannot} the server answers HTTP {status}")
 
 
-def _seconds_to_stay_away(headers: Mapping[str, str]) -> int:
+def _retry_after(headers: Mapping[str, str]) -> int:
     import email.utils
 
     spent_quota = _SPENT_QUOTA.search(headers.get("RateLimit", ""))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-_SHA1_DIGITS = 40
+SHA1_DIGITS = 40
 
 
 def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str:
@@ -19,7 +19,7 @@ def has_hash(path: Path, expected: str) -> bool:
     Mirrors and newer repos use either algorithm in either way, so the usual way is tried first and then the other.
     """
     git_prefix = b"blob %d\0" % path.stat().st_size
-    if len(expected) == _SHA1_DIGITS:
+    if len(expected) == SHA1_DIGITS:
         return any(hash_file(path, "sha1", prefix) == expected for prefix in (git_prefix, b""))
     return any(hash_file(path, "sha256", prefix) == expected for prefix in (b"", git_prefix))
 

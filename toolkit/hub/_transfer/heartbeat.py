@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def kept_fresh(path: Path, interval: float) -> Iterator[None]:
+def heartbeat(path: Path, interval: float) -> Iterator[None]:
     """Touch `path` every `interval` seconds until the block ends."""
     done = threading.Event()
 
@@ -17,13 +17,13 @@ def kept_fresh(path: Path, interval: float) -> Iterator[None]:
             with contextlib.suppress(OSError):  # the owner may have just renamed the file
                 os.utime(path)
 
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         done.set()
-        heart.join()
+        thread.join()
 
 
 def last_beat(path: Path) -> int | None:

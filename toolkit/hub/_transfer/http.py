@@ -31,6 +31,19 @@ class Response:
             size = self.headers.get("Content-Range", "").rpartition("/")[2]
         return int(size) if size.isdecimal() else None
 
+    @property
+    def validator(self) -> str:
+        """What identifies this version of the file, as If-Range takes it; empty if the server gives nothing."""
+        etag = self.headers.get("ETag", "")
+        is_strong = etag and not etag.startswith("W/")
+        return etag if is_strong else self.headers.get("Last-Modified", "")
+
+    @property
+    def ends_at_close(self) -> bool:
+        """Whether the body just ends when the connection does, so that a cut one looks complete."""
+        is_chunked = "chunked" in self.headers.get("Transfer-Encoding", "").lower()
+        return not (is_chunked or "Content-Length" in self.headers or self.file_size is not None)
+
 
 Get = Callable[[Mapping[str, str]], contextlib.AbstractContextManager[Response]]
 """Requests one file, with these headers added."""
@@ -48,11 +61,11 @@ def get_url(url: str, headers: Mapping[str, str], *, what: str, is_archive: bool
     """
     from huggingface_hub import constants
 
-    from toolkit.hub._transfer.certificates import session_trusting_what_the_hub_does
+    from toolkit.hub._transfer.certificates import session_with_hub_certificates
 
     with (
         network_errors(what),
-        session_trusting_what_the_hub_does() as session,
+        session_with_hub_certificates() as session,
         session.get(
             url, headers={**UNCOMPRESSED, **headers}, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
         ) as answer,

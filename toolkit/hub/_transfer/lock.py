@@ -1,4 +1,9 @@
-"""A lock between processes that share a file system."""
+"""A lock between processes that share a file system.
+
+filelock does the locking. This adds what it lacks for a cluster: logged waits, lock files that a group can share, and
+marker files wherever `flock` fails, where filelock falls back only on ENOSYS. Its `SoftFileLease` would replace
+`_Marker`, but in 3.x compares a marker's age with the local clock, and in 4.7 lets no plain marker expire.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from typing import TYPE_CHECKING
 from toolkit._base.text import printable
 from toolkit.errors import HubError
 from toolkit.hub._paths import StrPath, draft_of
-from toolkit.hub._transfer.heartbeat import kept_fresh, last_beat
+from toolkit.hub._transfer.heartbeat import heartbeat, last_beat
 from toolkit.hub._transfer.parallel import sleep
 from toolkit.hub._transfer.retry import log
 
@@ -79,7 +84,7 @@ def download_lock(path: Path, what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def hold(path: Path, holder: str, timeout: float = math.inf) -> Iterator[None]:
-    """`file_lock`, with words for whom a waiter is waiting."""
+    """`file_lock`, where `holder` describes in messages who has the lock."""
     import filelock
 
     claim = (os.getpid(), threading.get_ident(), path)
@@ -95,7 +100,7 @@ def hold(path: Path, holder: str, timeout: float = math.inf) -> Iterator[None]:
             marker = _Marker(path)
             lock = filelock.SoftFileLock(marker.path)
             _acquire(lock, marker, holder, timeout)
-            stack.enter_context(kept_fresh(marker.path, _ABANDONED_SECONDS / _BEATS_BEFORE_ABANDONED))
+            stack.enter_context(heartbeat(marker.path, _ABANDONED_SECONDS / _BEATS_BEFORE_ABANDONED))
         stack.callback(lock.release)
         stack.callback(_held.discard, claim)
         _held.add(claim)
@@ -169,13 +174,13 @@ def _has_flock(folder: Path) -> bool:
 class _Marker:
     """The file whose existence is the lock where there is no `flock`.
 
-    No kernel removes it for a killed holder, so the holder keeps touching it, and waiters remove one that is still.
+    No kernel removes it for a killed holder, so the holder keeps touching it, and waiters remove a stale one.
     """
 
     def __init__(self, lock_file: Path) -> None:
         self.path = Path(f"{lock_file}.soft")
         self._beat = last_beat(self.path)
-        self._still_since = time.monotonic()
+        self._unchanged_since = time.monotonic()
 
     def remove_if_abandoned(self) -> None:
         import filelock
@@ -183,8 +188,8 @@ class _Marker:
         beat = last_beat(self.path)
         if beat != self._beat:
             self._beat = beat
-            self._still_since = time.monotonic()
-        elif time.monotonic() - self._still_since > _ABANDONED_SECONDS:
+            self._unchanged_since = time.monotonic()
+        elif time.monotonic() - self._unchanged_since > _ABANDONED_SECONDS:
             # One waiter at a time, or a slow one would remove the marker that a quick one has just made.
             with contextlib.suppress(filelock.Timeout), filelock.SoftFileLock(f"{self.path}.break", timeout=0):
                 if last_beat(self.path) == self._beat:

@@ -26,7 +26,7 @@ def _this_node() -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii")
         container = Path("/proc/self/ns/pid").readlink()
-    except OSError:  # not Linux: a name that never comes again makes every process a stranger
+    except OSError:  # not Linux: a name that never comes again means that no process can be checked
         return os.urandom(4).hex()
     identity = f"{socket.gethostname()} {boot} {container} {os.getuid()}"
     return hashlib.sha256(identity.encode()).hexdigest()[:8]

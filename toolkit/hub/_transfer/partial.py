@@ -9,8 +9,8 @@ rename, which only one taker can win. A file's name says who writes it:
     KEY.ID.validator       the ETag or date of its bytes, sent as If-Range
 
 On its own node, a dead writer is known at once. For other nodes, a live writer touches its file every second, and one
-that is silent for `_SILENT_SECONDS` is taken for dead. If it was only suspended, it finds its file gone before it next
-writes, and starts again.
+that stops for `_HEARTBEAT_TIMEOUT_SECONDS` is presumed dead. If it was only suspended, it finds its file gone before
+it next writes, and starts again.
 """
 
 import contextlib
@@ -21,13 +21,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.errors import UnreachableError
-from toolkit.hub._transfer.heartbeat import kept_fresh, last_beat
+from toolkit.hub._transfer.heartbeat import heartbeat, last_beat
 from toolkit.hub._transfer.owners import is_running, this_process
 from toolkit.hub._transfer.parallel import raise_if_interrupted, sleep
 
 _BEAT_SECONDS = 1.0
-_SILENT_SECONDS = 15.0
-# A file that has lain still for this long has no writer, even allowing for the difference between nodes' clocks.
+_HEARTBEAT_TIMEOUT_SECONDS = 15.0
+# A file that has not been modified for this long has no writer, even allowing for the difference between nodes' clocks.
 _OLD_SECONDS = 3600.0
 _NOBODY = "nobody"
 
@@ -59,7 +59,7 @@ class PartialFile:
     def append(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """Write each chunk, and yield it once it would survive a kill of this process."""
         checked_at = time.monotonic()
-        # Not in append mode: should a writer that was taken for dead get one more chunk in, that chunk lands where
+        # Not in append mode: should a writer that was presumed dead get one more chunk in, that chunk lands where
         # its successor writes the same bytes.
         with self.path.open("r+b") as file:
             file.seek(0, os.SEEK_END)
@@ -118,7 +118,7 @@ class PartialFiles:
         name = f"{self.key}.{os.urandom(4).hex()}@{this_process()}{self.suffix}"
         partial = PartialFile(self.folder / name)
         try:
-            with kept_fresh(partial.path, _BEAT_SECONDS):
+            with heartbeat(partial.path, _BEAT_SECONDS):
                 for path in sorted(self._paths(), key=_size, reverse=True):
                     if not self._is_abandoned(path, may_wait=True):
                         continue
@@ -156,11 +156,11 @@ class PartialFiles:
         if time.time() - beat / 1e9 > _OLD_SECONDS:
             return True
         has_heartbeat = bool(owner)
-        return has_heartbeat and may_wait and _stays_silent(path, beat)
+        return has_heartbeat and may_wait and _heartbeat_has_stopped(path, beat)
 
 
-def _stays_silent(path: Path, beat: int) -> bool:
-    deadline = time.monotonic() + _SILENT_SECONDS
+def _heartbeat_has_stopped(path: Path, beat: int) -> bool:
+    deadline = time.monotonic() + _HEARTBEAT_TIMEOUT_SECONDS
     while last_beat(path) == beat:
         if time.monotonic() > deadline:
             return True

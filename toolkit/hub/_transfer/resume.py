@@ -3,6 +3,7 @@
 import hashlib
 import os
 
+from toolkit._base.warnings import warn_at_caller
 from toolkit.errors import CorruptFileError, UnreachableError
 from toolkit.hub._transfer.failures import status_error
 from toolkit.hub._transfer.http import Get, Response
@@ -45,7 +46,7 @@ def complete(
         if response.status == 200 or offset == 0:
             offset = 0
             digest = hashlib.sha256()
-            partial.restart(_validator_of(response) if content_may_change and not response.decoded else "")
+            partial.restart(response.validator if content_may_change and not response.decoded else "")
         for chunk in partial.append(response.chunks):
             digest.update(chunk)
             offset += len(chunk)
@@ -53,19 +54,37 @@ def complete(
 
     if size not in (None, offset):
         raise UnreachableError(f"Cannot get {what}: {offset:,} of {size:,} bytes arrived")
+    if response.ends_at_close and not hash_is_known:
+        _confirm_size(get, offset, what)
     if partial.size not in (0, offset):
         raise CorruptFileError(f"Another program wrote to the partial file of {what}")
     return digest.hexdigest()
 
 
-def _validator_of(response: Response) -> str:
-    etag = response.headers.get("ETag", "")
-    is_strong = etag and not etag.startswith("W/")  # If-Range takes no weak tag
-    return etag if is_strong else response.headers.get("Last-Modified", "")
+def _confirm_size(get: Get, size: int, what: str) -> None:
+    """Ask again for a body that came without a length: for its last byte, or for all of it if ranges are ignored."""
+    with get({"Range": f"bytes={max(size - 1, 0)}-"}) as response:
+        if response.status in (401, 403, 404, 410):  # a link that works only once
+            warn_at_caller(f"{what} came without a length, so it may be incomplete. Pass sha256= to have it checked")
+            return
+        if response.status not in (200, 206, 416):
+            raise status_error(response.status, response.headers, what)
+        whole = response.file_size
+        if whole is None and response.status == 200:
+            whole = sum(map(len, response.chunks))
+    if whole is None:  # a range that gives no total
+        with get({}) as response:
+            whole = sum(map(len, response.chunks))
+    if whole != size:
+        error = CorruptFileError if response.file_size is None else UnreachableError  # only the second resumes
+        raise error(
+            f"Cannot get {what}: the server gives no length, and sent {size:,} bytes and then {whole:,}. "
+            "Either the connection was cut, or the content keeps changing"
+        )
 
 
 def _continues(response: Response, offset: int, validator: str) -> bool:
     """Whether a range is the one asked for, and of the same file: some servers obey Range and ignore If-Range."""
-    is_same_file = not validator or _validator_of(response) in ("", validator)
+    is_same_file = not validator or response.validator in ("", validator)
     starts_right = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
     return is_same_file and starts_right and not response.decoded

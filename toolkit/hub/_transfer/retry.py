@@ -39,11 +39,11 @@ def retry(attempt: Callable[[], T], bytes_received: Callable[[], int] = lambda: 
             if bytes_received() > furthest:
                 furthest = bytes_received()
                 outages = 0
-            _wait_out(error, outages)
+            _back_off(error, outages)
             outages += 1
 
 
-def _wait_out(error: UnreachableError, earlier_outages: int) -> None:
+def _back_off(error: UnreachableError, earlier_outages: int) -> None:
     """Sleep until the next attempt is due, or raise if there should be none."""
     import random
 
