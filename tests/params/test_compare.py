@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import random
+import types
 from pathlib import Path
 
 import numpy as np
@@ -161,3 +162,56 @@ def test_what_has_no_values_is_refused(tmp_path):
         compare_parameters(read_headers(tmp_path), model)
     with pytest.raises(ValueError, match=r"in after, model\.embed_tokens\.weight is on the meta device"):
         compare_parameters(model, tiny_llama().to("meta"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_cast_that_overflows_or_underflows_is_a_change(dtype):
+    limits = torch.finfo(dtype)
+    usual = torch.linspace(-limits.max, limits.max, 10_001, dtype=torch.float64)
+    tiny = torch.full((4,), limits.tiny * limits.eps / 4, dtype=torch.float64)
+    overflowing = torch.cat([usual, usual[-1:] * 2])
+    statuses = [row_of(values, values.to(dtype)).status for values in (usual, overflowing, tiny)]
+    assert statuses == ["unchanged", "changed", "changed"]
+
+
+def test_an_infinity_that_was_there_survives_a_cast():
+    mask = torch.tensor([0.1, -math.inf, math.nan])
+    assert row_of(mask, mask.half()).status == "unchanged"
+
+
+def test_large_unsigned_integers():
+    assert row_of(np.array([2**63], np.uint64), np.array([2**63 + 1], np.uint64)).status == "changed"
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda x, y: {"a": {"b": x}, "a.b": y},
+        lambda x, y: {"a.b": x, "a": {"b": y}},
+        lambda x, y: {"state": {0: x, "0": y}},
+        lambda x, y: {"a": [x], "a.0": y},
+        lambda x, y: {"module.w": x, "module._orig_mod.w": y, "module.module.w": y},
+    ],
+)
+def test_tensors_whose_names_collide_are_each_compared(nest):
+    zero, one = torch.zeros(1), torch.ones(1)
+    assert compare_parameters(nest(zero, one), dict(reversed(nest(zero, one).items()))).same
+    for other in nest(one, one), nest(zero, zero), nest(one, zero):
+        assert compare_parameters(nest(zero, one), other).changed
+
+
+def test_nothing_that_holds_values_is_skipped():
+    layers = [torch.nn.Linear(2, 2, bias=False) for _ in range(2)]
+    assert compare_parameters({"model": layers[0]}, {"model": layers[1]}).changed == ("model.weight",)
+    with pytest.raises(TypeError, match="in before, w is a SimpleNamespace of float32"):
+        compare_parameters({"w": types.SimpleNamespace(shape=(1,), dtype="float32")}, {})
+    with pytest.raises(ValueError, match="neither side has a tensor"):
+        compare_parameters({"w": [1.0]}, {"w": [2.0]})
+
+
+def test_a_state_dict_that_is_no_copy_is_pointed_out():
+    model = torch.nn.Linear(2, 2)
+    start = model.state_dict()
+    model.bias.data += 1
+    with pytest.warns(UserWarning, match="shares its memory with the model"):
+        compare_parameters(start, model)

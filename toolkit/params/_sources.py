@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from transformers import PretrainedConfig
 
-ModelLike: TypeAlias = "Module | Mapping[str, Any] | PretrainedConfig | str | os.PathLike[str]"
+ModelLike: TypeAlias = "Module | Mapping[str, object] | PretrainedConfig | str | os.PathLike[str]"
 
 
-def built_if_config(model: Any) -> Module | Mapping[str, Any]:
+def built_if_config(model: ModelLike) -> Module | Mapping[str, Any]:
     """A module or a mapping of tensors as it is; for a config, the unquantised model on the meta device."""
     if is_module(model):
         return model

@@ -36,7 +36,9 @@ def bare_names(names: Collection[str]) -> dict[str, str]:
         bare.update(_without_outer_prefixes(group, f"{first_part}."))
 
     uses = Counter(bare.values())
-    return {candidate if uses[candidate] == 1 else name: name for name, candidate in bare.items()}
+    saved_names = {candidate if uses[candidate] == 1 else name: name for name, candidate in bare.items()}
+    kept_name_collides = len(saved_names) < len(bare)
+    return {name: name for name in bare} if kept_name_collides else saved_names
 
 
 def _without_outer_prefixes(bare: dict[str, str], start: str) -> dict[str, str]:

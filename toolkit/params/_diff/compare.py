@@ -6,14 +6,17 @@ Pieces whose bytes are equal cost no arithmetic, which is the usual case for fro
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import ao
 from toolkit._base.chunks import flat_pieces
+from toolkit._base.dotted_names import with_unique_names
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.imports import is_dtensor, is_instance, is_module, is_tensor
 from toolkit._inventory import view_key
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
 _PIECE_ELEMENTS = 2**18  # two pieces and their difference fit in a core's cache
 
 
-def compare_parameters(before: Module | Mapping[str, Any], after: Module | Mapping[str, Any]) -> ParameterDiff:
+def compare_parameters(before: Module | Mapping[str, object], after: Module | Mapping[str, object]) -> ParameterDiff:
     """Which tensors changed, and by how much; and which were added, removed or reshaped.
 
     >>> import copy, torch
@@ -55,13 +58,21 @@ def compare_parameters(before: Module | Mapping[str, Any], after: Module | Mappi
 
     Raises:
         TypeError: A side is neither a module nor a mapping that holds values.
-        ValueError: A tensor is on the meta device, and so has no values.
+        ValueError: A tensor is on the meta device, and so has no values; or neither side has a tensor.
     """
     from tqdm.auto import tqdm
 
     old = _Side(before, "before")
     new = _Side(after, "after")
     common = [name for name in old.tensors if name in new.tensors]
+    if not (old.tensors or new.tensors):
+        raise ValueError("neither side has a tensor or an array to compare")
+    if is_module(before) != is_module(after) and common and all(old.shares_memory(new, name) for name in common):
+        warnings.warn(
+            "the state dict shares its memory with the model, so it follows every update and cannot differ. "
+            "To compare with an earlier state, take copy.deepcopy(model.state_dict())",
+            stacklevel=2,
+        )
     rows = []
     elements = sum(old.tensors[name].size for name in common)
     hidden = None if get_rank() == 0 else True  # None: wherever stderr is not a terminal
@@ -69,9 +80,9 @@ def compare_parameters(before: Module | Mapping[str, Any], after: Module | Mappi
         for name in common:
             rows.append(_compare(name, old, new))
             bar.update(old.tensors[name].size)
-    for name in old.without_second_names([name for name in old.tensors if name not in new.tensors], common):
+    for name in old.without_tied([name for name in old.tensors if name not in new.tensors], common):
         rows.append(DiffRow(name, "removed", old.tensors[name].shape, None, old.tensors[name].dtype, None))
-    for name in new.without_second_names([name for name in new.tensors if name not in old.tensors], common):
+    for name in new.without_tied([name for name in new.tensors if name not in old.tensors], common):
         rows.append(DiffRow(name, "added", None, new.tensors[name].shape, None, new.tensors[name].dtype))
     return ParameterDiff(tuple(rows))
 
@@ -93,33 +104,32 @@ class _Side:
     def __init__(self, source: Any, argument: str) -> None:
         self._argument = argument
         # A lazy checkpoint describes its tensors without reading them, and can read one in pieces.
-        self._is_lazy = hasattr(source, "headers") and hasattr(source, "pieces")
-        if self._is_lazy:
+        self.is_lazy = hasattr(source, "headers") and hasattr(source, "pieces")
+        if self.is_lazy:
             self._values = source
-        elif is_module(source):
-            self._values = dict(self._flattened(source.state_dict(keep_vars=True)))
-        elif isinstance(source, Mapping):
-            self._values = dict(self._flattened(source))
+        elif is_module(source) or isinstance(source, Mapping):
+            tree = source if isinstance(source, Mapping) else source.state_dict(keep_vars=True)
+            self._values = with_unique_names(functools.partial(self._flattened, tree))
         else:
             raise TypeError(
                 f"{argument} is a {type(source).__name__}; expected a module or a mapping of tensors. "
                 "For a path or a repo, pass toolkit.hub.open_checkpoint(...)"
             )
-        described = source.headers if self._is_lazy else self._values
+        described = source.headers if self.is_lazy else self._values
         self.tensors = {}
         for name, saved_name in bare_names(described).items():
             value = described[saved_name]
             shape = getattr(value, "ds_shape", value.shape)  # ZeRO-3 leaves a parameter itself empty
-            dtype = value.dtype if self._is_lazy else dtype_name(value.dtype)
+            dtype = value.dtype if self.is_lazy else dtype_name(value.dtype)
             self.tensors[name] = _Tensor(saved_name, tuple(shape), dtype)
 
     def pieces(self, name: str) -> Iterator[Tensor]:
         saved_name = self.tensors[name].saved_name
-        if self._is_lazy:
+        if self.is_lazy:
             return self._values.pieces(saved_name, _PIECE_ELEMENTS)  # type: ignore[no-any-return]
-        return flat_pieces(self._whole(saved_name), _PIECE_ELEMENTS)
+        return flat_pieces(self._full_tensor(saved_name), _PIECE_ELEMENTS)
 
-    def without_second_names(self, names: list[str], common: list[str]) -> list[str]:
+    def without_tied(self, names: list[str], common: list[str]) -> list[str]:
         """Those of `names` that are not merely tied to a common one, as a head may be to an embedding.
 
         Safetensors cannot say that two tensors are one, but equal values show it. That is trusted only for matrices
@@ -127,30 +137,33 @@ class _Side:
         """
         if not names:
             return []
-        shared = {self._identity(name) for name in common}
-        tables = [name for name in common if self._is_a_table(name)]
+        shared = {self.memory_key(name) for name in common}
+        tables = [name for name in common if self._may_be_an_embedding(name)]
 
-        def is_a_copy_of_a_table(name: str) -> bool:
+        def is_a_copy(name: str) -> bool:
             alike = [table for table in tables if self.tensors[table].shape == self.tensors[name].shape]
             return any(are_identical(paired(self.pieces(name), self.pieces(table))) for table in alike)
 
-        untied = [name for name in names if self._identity(name) not in shared]
-        return [name for name in untied if not (self._is_a_table(name) and is_a_copy_of_a_table(name))]
+        untied = [name for name in names if self.memory_key(name) not in shared]
+        return [name for name in untied if not (self._may_be_an_embedding(name) and is_a_copy(name))]
 
-    def _is_a_table(self, name: str) -> bool:
+    def _may_be_an_embedding(self, name: str) -> bool:
         is_in_a_layer = any(map(is_index, name.split(".")[1:]))  # a leading number is only a place in a Sequential
         return len(self.tensors[name].shape) == 2 and not is_in_a_layer
 
-    def _identity(self, name: str) -> object:
+    def shares_memory(self, other: _Side, name: str) -> bool:
+        return not (self.is_lazy or other.is_lazy) and self.memory_key(name) == other.memory_key(name)
+
+    def memory_key(self, name: str) -> object:
         """Equal for two names of the same memory."""
         saved_name = self.tensors[name].saved_name
-        if self._is_lazy:
+        if self.is_lazy:
             return self._values.headers[saved_name].tied_to or saved_name
         value = self._values[saved_name]
         has_plain_memory = is_tensor(value) and value.numel() and not is_dtensor(value)
         return view_key(value) if has_plain_memory else id(value)
 
-    def _whole(self, saved_name: str) -> Tensor:
+    def _full_tensor(self, saved_name: str) -> Tensor:
         import torch
 
         value = self._values[saved_name]
@@ -163,20 +176,31 @@ class _Side:
                 return value.detach().clone()
         return value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
 
-    def _flattened(self, tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """The tensors and arrays under their dotted names. Step counts, arguments and the like are passed over."""
-        stack: list[tuple[str | None, Any, int]] = [(None, ao.with_plain_names(tree), 0)]
+    def _flattened(self, tree: Mapping[str, object], spell: Callable[[object], str]) -> Iterator[tuple[str, object]]:
+        """The tensors and arrays under their dotted names. Step counts, arguments and the like are skipped."""
+        stack: list[tuple[str | None, object, int]] = [(None, ao.with_plain_names(tree), 0)]
         while stack:
             name, value, depth = stack.pop()
-            if is_tensor(value) or (is_instance(value, "numpy", "ndarray") and value.dtype.kind in "biufc"):
+            if is_module(value):
+                value = value.state_dict(keep_vars=True)
+            if is_tensor(value):
                 yield str(name), value
             elif isinstance(value, Mapping | list | tuple):
                 if depth == MAX_NAME_PARTS:
                     raise ValueError(f"{self._argument} contains itself, or is nested more than {depth:,} deep")
                 items = value.items() if isinstance(value, Mapping) else enumerate(value)
-                stack += reversed([(child_name(name, str(key)), item, depth + 1) for key, item in items])
+                stack += reversed([(child_name(name, spell(key)), item, depth + 1) for key, item in items])
             elif hasattr(value, "shape") and hasattr(value, "file"):
                 raise TypeError(f"{self._argument} holds headers, and no values; pass toolkit.hub.open_checkpoint(...)")
+            elif hasattr(value, "shape") and hasattr(value, "dtype"):
+                kind = getattr(value.dtype, "kind", "V")  # "V" is also that of the dtypes which other packages add
+                if is_instance(value, "numpy", "ndarray") and kind in "biufc":
+                    yield str(name), value
+                elif kind == "V" or not type(value).__module__.startswith("numpy"):
+                    raise TypeError(
+                        f"in {self._argument}, {name} is a {type(value).__name__} of {value.dtype}; "
+                        "expected a torch tensor, or a numpy array of one of numpy's own number types"
+                    )
 
 
 def _compare(name: str, old: _Side, new: _Side) -> DiffRow:
@@ -189,10 +213,10 @@ def _compare(name: str, old: _Side, new: _Side) -> DiffRow:
 
     # The rows that both have come first in both, so the comparison just ends with the shorter side.
     if are_identical(paired(old.pieces(name), new.pieces(name))):
-        difference = Difference(largest=0.0, relative=0.0, is_more_than_a_cast=False)
+        difference = Difference(largest=0.0, relative=0.0, is_changed=False)
     else:
         difference = measure(paired(old.pieces(name), new.pieces(name)))
-    status: Status = "changed" if difference.is_more_than_a_cast else "unchanged"
+    status: Status = "changed" if difference.is_changed else "unchanged"
     if before.shape != after.shape:
         status = "reshaped"
     return DiffRow(name, status, *description, difference.largest, difference.relative)

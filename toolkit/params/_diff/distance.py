@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Difference(NamedTuple):
     largest: float
     relative: float
-    is_more_than_a_cast: bool
+    is_changed: bool  # by more than the rounding of a cast
 
 
 class _Sums(NamedTuple):
@@ -37,20 +37,25 @@ def are_identical(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
 
 
 def measure(pairs: Iterable[tuple[Tensor, Tensor]]) -> Difference:
+    import torch
+
     largest = squared_difference = squared_before = 0.0
-    is_more_than_a_cast = False
+    is_changed = False
+    precision = math.inf
     for old, new in pairs:
-        sums = _quick_sums(old, new) or _careful_sums(old, new)
+        sums = _float32_sums(old, new) or _float64_sums(old, new)
         if math.isnan(sums.largest) or sums.largest > largest:
             largest = sums.largest
         squared_difference += sums.squared_difference
         squared_before += sums.squared_before
-        if sums.largest and not is_more_than_a_cast:
-            is_more_than_a_cast = not _is_rounded(old, new)
+        if sums.largest and not is_changed:
+            is_changed = not _is_rounded(old, new)
+            precision = precision if is_changed else torch.finfo(new.dtype).eps
     if not largest:
         return Difference(0.0, 0.0, False)
     relative = math.sqrt(squared_difference / squared_before) if squared_before else math.inf
-    return Difference(largest, relative, is_more_than_a_cast)
+    has_underflowed = relative > precision  # a cast that flushes much of a tensor to zero is more than rounding
+    return Difference(largest, relative, is_changed or has_underflowed)
 
 
 def _have_the_same_bits(old: Tensor, new: Tensor) -> bool:
@@ -67,13 +72,18 @@ def _have_the_same_bits(old: Tensor, new: Tensor) -> bool:
 
 
 def _is_rounded(old: Tensor, new: Tensor) -> bool:
-    """Whether `new` is `old` converted to another floating dtype."""
+    """Whether `new` is `old` converted to another floating dtype, whose range holds all of its finite values."""
+    import torch
+
     if old.dtype == new.dtype or not (old.is_floating_point() and new.is_floating_point()):
         return False
-    return _careful_sums(old.to(new.dtype), new).largest == 0
+    limits = torch.finfo(new.dtype)
+    magnitudes = old.cpu().double().abs()
+    overflows = (magnitudes > limits.max * (1 + limits.eps / 4)) & (magnitudes != new.cpu().double().abs())
+    return not overflows.any() and _float64_sums(old.to(new.dtype), new).largest == 0
 
 
-def _quick_sums(old: Tensor, new: Tensor) -> _Sums | None:
+def _float32_sums(old: Tensor, new: Tensor) -> _Sums | None:
     """In float32, which serves for nearly all weights. None if the dtypes are wider, or if a sum is not finite."""
     import torch
 
@@ -88,15 +98,16 @@ def _quick_sums(old: Tensor, new: Tensor) -> _Sums | None:
     return sums if all(map(math.isfinite, sums)) and not has_underflowed else None
 
 
-def _careful_sums(old: Tensor, new: Tensor) -> _Sums:
+def _float64_sums(old: Tensor, new: Tensor) -> _Sums:
     """In float64 on the CPU, since not every device has that. NaN equals NaN, and an infinity equals itself."""
     import torch
 
     wide = torch.complex128 if old.is_complex() or new.is_complex() else torch.float64
     before = old.cpu().to(wide)
     after = new.cpu().to(wide)
-    if old.dtype == new.dtype == torch.int64:  # float64 cannot tell large integers apart
-        distance = torch.maximum((after - before).abs(), (old != new).cpu().double())
+    if old.dtype == new.dtype and old.dtype in (torch.int64, torch.uint64):  # too many digits for float64
+        differs = old.view(torch.int64) != new.view(torch.int64)
+        distance = torch.maximum((after - before).abs(), differs.cpu().double())
     else:
         is_equal = (before == after) | (before.isnan() & after.isnan())
         distance = (after - before).abs().masked_fill(is_equal, 0)

@@ -46,7 +46,7 @@ class ParameterDiff(TabularResult):
 
     @property
     def changed(self) -> tuple[str, ...]:
-        """The names whose values differ by more than a change of dtype explains."""
+        """The names whose values differ by more than the rounding of a cast."""
         return self._names("changed")
 
     @property
@@ -103,13 +103,13 @@ class ParameterDiff(TabularResult):
         if len(self.added) + len(self.removed) < len(self.rows):
             return []
         for longer, shorter, side in (self.added, self.removed, "second"), (self.removed, self.added, "first"):
-            prefix = _surplus_prefix(longer[0], shorter) if longer else None
+            prefix = _extra_prefix(longer[0], shorter) if longer else None
             if prefix is not None:
                 return [f"No name is in both, but in the {side} they start with {prefix}."]
         return []
 
 
-def _surplus_prefix(name: str, others: tuple[str, ...]) -> str | None:
+def _extra_prefix(name: str, others: tuple[str, ...]) -> str | None:
     """The first parts of `name`, without which it is one of `others`. A layer's index is no such prefix."""
     parts = name.split(".")
     for count in range(1, len(parts)):
