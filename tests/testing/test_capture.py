@@ -8,6 +8,7 @@ import io
 import itertools
 import logging
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -121,10 +122,11 @@ def test_threads_lose_nothing():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere /dev/stdout is the descriptor itself")
-def test_a_child_that_appends_to_dev_stdout():
+@pytest.mark.parametrize("operator", [">", ">>", "| cp /dev/stdin"])
+def test_a_child_that_opens_dev_stdout(operator):
     with CaptureStdout(replay=False) as captured:
         print("a")
-        subprocess.run("echo b >> /dev/stdout", shell=True, check=True)
+        subprocess.run(f"echo b {operator} /dev/stdout", shell=True, check=True)
         print("c")
     assert captured.out == "a\nb\nc\n"
 
@@ -155,6 +157,15 @@ def test_replay_to_a_stream_with_a_narrow_encoding():
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as stream, CaptureStdout() as captured:
         print("é猫")
     assert (captured.out, stream.buffer.getvalue()) == ("é猫\n", b"\xe9\\u732b\n")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_bytes_are_replayed_unchanged(capfdbinary, seed):
+    data = random.Random(seed).randbytes(100_000)
+    with CaptureStdout() as captured, CaptureStdout():
+        sys.stdout.buffer.write(data)
+    assert capfdbinary.readouterr().out == data
+    assert "\ufffd" in captured.out
 
 
 def state():

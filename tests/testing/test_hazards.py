@@ -262,3 +262,39 @@ except KeyboardInterrupt:
     print("interrupted", repr(captured.out))
 """
     assert run(code).stdout == "so far\ninterrupted 'so far\\n'\n"
+
+
+def test_a_child_that_outlives_the_block_writes_to_the_real_stream(run):
+    code = """
+with CaptureStd(replay=False), CaptureStd():
+    child = subprocess.Popen("read line; echo late; echo error > /dev/stderr", shell=True, stdin=subprocess.PIPE)
+child.communicate(b"\\n")
+"""
+    result = run(code)
+    assert (result.stdout, result.stderr) == ("late\n", "error\n")
+
+
+def test_a_crash_loses_no_text(run):
+    code = """
+with CaptureStd():
+    print("outer")
+    with CaptureStd():
+        os.write(1, b"inner")
+        os._exit(0)
+"""
+    assert run(code).stdout == "outer\ninner"
+
+
+def test_the_helper_is_no_child_and_is_replaced_once_it_has_gone(run):
+    code = """
+from toolkit.testing import _relay
+for text in "ab":
+    with CaptureStd():
+        print(text * 100_000)
+    _relay._address[-1] += b"gone"
+try:
+    os.wait()
+except ChildProcessError:
+    print("none")
+"""
+    assert run(code).stdout.split() == ["a" * 100_000, "b" * 100_000, "none"]

@@ -14,15 +14,14 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TextIO
 
 from toolkit._backends.libc import StreamName
 from toolkit.testing._redirect import Redirection
-from toolkit.testing._streams import StandIn, wait_for_writes, writes_under_way
+from toolkit.testing._streams import ProxyStream
 
 _open_blocks: dict[StreamName, list["Block"]] = {"stdout": [], "stderr": []}
-_stand_ins: dict[StreamName, list[StandIn]] = {"stdout": [], "stderr": []}
+_proxies: dict[StreamName, list[ProxyStream]] = {"stdout": [], "stderr": []}
 _filled_descriptors: list[int] = []
 _serial_numbers = itertools.count()
 # The numbers of the blocks that this thread or task has entered. A task inherits those of the code that started it.
@@ -31,8 +30,8 @@ _lock = threading.RLock()
 
 
 class Replay(NamedTuple):
-    stream: Any
-    text: str
+    stream: TextIO | None
+    data: bytes
 
 
 class Block:
@@ -54,11 +53,11 @@ class Block:
 
     def open(self) -> None:
         self.redirection.flush()
-        self._share_new_text()
-        stand_in = self._stand_in()
+        self._collect_new_text()
+        proxy = self._proxy()
         _entered.set(self._enclosing | {self.number})
         self._stack.append(self)
-        self.redirection.apply(stand_in)
+        self.redirection.apply(proxy)
 
     def close(self, replay: bool) -> None:
         """End the capture. After an interruption, a second call finishes the work."""
@@ -72,33 +71,32 @@ class Block:
             else:
                 newer.redirection.take_over(self.redirection)
             try:
-                wait_for_writes()
-                self._share_new_text()
-                self._settle_text(replay, older, newer)
+                self._collect_new_text()
+                self._finish_text(replay, older, newer)
             finally:
                 self._stack.remove(self)
         self.redirection.close()
         self.seen, self.owned = {}, {}
         release_filled_descriptors()
 
-    def _stand_in(self) -> StandIn:
+    def _proxy(self) -> ProxyStream:
         replaced = self.redirection.previous_stream
-        stand_ins = _stand_ins[self.name]
-        if self._replaces_stand_in():
-            return stand_ins[stand_ins.index(replaced)]
-        for stand_in in stand_ins:
-            if stand_in.can_replace(replaced):
+        proxies = _proxies[self.name]
+        if self._replaces_proxy():
+            return proxies[proxies.index(replaced)]
+        for proxy in proxies:
+            if proxy.can_replace(replaced):
                 break
         else:
-            stand_in = StandIn(self.name, self._stack)
-            stand_ins.append(stand_in)
-        stand_in.replace(replaced)
-        return stand_in
+            proxy = ProxyStream(self.name, self._stack)
+            proxies.append(proxy)
+        proxy.replace(replaced)
+        return proxy
 
-    def _replaces_stand_in(self) -> bool:
-        return id(self.redirection.previous_stream) in map(id, _stand_ins[self.name])
+    def _replaces_proxy(self) -> bool:
+        return id(self.redirection.previous_stream) in map(id, _proxies[self.name])
 
-    def _share_new_text(self) -> None:
+    def _collect_new_text(self) -> None:
         for position, owner in enumerate(self._stack):
             piece = owner.redirection.read_new()
             if piece:
@@ -107,20 +105,18 @@ class Block:
                 for block in self._stack[: position + 1]:
                     block.seen[number] = piece
 
-    def _settle_text(self, replay: bool, older: "Block | None", newer: "Block | None") -> None:
-        self.text = _decode(self.seen.values())
+    def _finish_text(self, replay: bool, older: "Block | None", newer: "Block | None") -> None:
+        self.text = b"".join(self.seen.values()).decode("utf-8", "replace")
         if self.process != os.getpid():  # a forked child shares the file, and its parent replays that
             self.replays.clear()
             return
         self.write_error = self.redirection.write_error()
-        if replay and older is not None and older.process == self.process and self._replaces_stand_in():
+        if replay and older is not None and older.process == self.process and self._replaces_proxy():
             older.owned.update(self.owned)  # it has seen the text already, so writing it there would double it
         else:
             self._hide_from_enclosing_blocks()
             if replay and self.owned:
-                owns_all = self.owned.keys() == self.seen.keys()
-                text = self.text if owns_all else _decode(self.owned.values())
-                self.replays.append(Replay(self.redirection.previous_stream, text))
+                self.replays.append(Replay(self.redirection.previous_stream, b"".join(self.owned.values())))
         if newer is not None:
             newer.replays = self.replays + newer.replays
             self.replays = []
@@ -137,7 +133,6 @@ def transition_lock() -> threading.RLock:
     """The lock for opening and closing blocks. A fork waits for it, so that no child starts with half of a change."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-        os.register_at_fork(after_in_child=writes_under_way.clear)  # the threads that were writing are gone
     return _lock
 
 
@@ -151,7 +146,3 @@ def _fill_closed_descriptors() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         _filled_descriptors.append(descriptor)
     os.close(descriptor)
-
-
-def _decode(pieces: Iterable[bytes]) -> str:
-    return b"".join(pieces).decode("utf-8", "replace")

@@ -4,7 +4,7 @@ import functools
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from toolkit._backends.libc import StreamName
 from toolkit._base.text import encodable
@@ -13,11 +13,11 @@ from toolkit.testing._resets import apply_print_resets
 from toolkit.testing._streams import write_through
 
 # For each capture in use, by its id: what ends it if `__exit__` is skipped, or None if no `with` statement entered it.
-_guards: dict[int, "weakref.finalize[..., Any] | None"] = {}
+_guards: dict[int, "weakref.finalize[..., functools.partial[None]] | None"] = {}
 
 
 class _UnskippableExit:
-    """Makes an `__exit__` method proof against a Ctrl-C that is raised on the way into it, before its first line.
+    """Makes an `__exit__` method safe from a Ctrl-C that is raised on the way into it, before its first line.
 
     That is where Python raises one that came during a block's last operation, such as `a @ b`, and the streams would
     stay captured. A `with` statement looks `__exit__` up before it enters, and drops it when it is over, however that
@@ -96,7 +96,7 @@ class CaptureStd:
         return self
 
     @_UnskippableExit
-    def __exit__(self, kind: type[BaseException] | None = None, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
         blocks = self._blocks
         try:
             self._end()
@@ -125,8 +125,8 @@ class CaptureStd:
             if guard is not None:
                 guard.detach()
             for block in blocks:
-                for stream, text in block.replays:
-                    write_through(stream, block.name, text)
+                for stream, data in block.replays:
+                    write_through(stream, block.name, data.decode("utf-8", "surrogateescape"))
 
     def _text(self, name: StreamName) -> str:
         if name not in self._names:

@@ -1,27 +1,26 @@
-"""The Python objects behind a standard stream: our stand-in for `sys.stdout`, and those that other code holds.
+"""The Python objects behind a standard stream: our proxy for `sys.stdout`, and those that other code holds.
 
-`print` uses `sys.stdout` without owning a reference to it, so freeing a stand-in while another thread prints crashes
-the interpreter. Stand-ins therefore live for ever, and are reused so that their number stays small.
+`print` uses `sys.stdout` without owning a reference to it, so freeing a proxy while another thread prints crashes
+the interpreter. Proxies therefore live for ever, and are reused so that their number stays small.
 """
 
 import contextlib
 import io
 import logging
 import os
+import re
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, TextIO
 
 from toolkit._backends.libc import StreamName
 from toolkit._backends.progress_bars import streams_of_open_bars
 
 DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
-writes_under_way: set[object] = set()
-_LONGEST_WAIT = 1.0  # seconds; a write that a signal handler has interrupted cannot finish while the handler waits
+_UNDECODED = re.compile("([\udc80-\udcff]+)")  # the bytes that "surrogateescape" could not read as UTF-8
 
 
 class _Buffer(io.FileIO):
@@ -29,21 +28,20 @@ class _Buffer(io.FileIO):
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
-        ticket = object()
-        try:
-            writes_under_way.add(ticket)
-            written = 0
-            while written < len(view):
-                written += os.write(self.fileno(), view[written:])
-        finally:
-            writes_under_way.discard(ticket)
+        written = 0
+        while written < len(view):
+            written += os.write(self.fileno(), view[written:])
         return written
+
+    def seekable(self) -> bool:
+        """`FileIO` would remember the answer for whatever the descriptor led to at first."""
+        return False
 
     def close(self) -> None:
         """Stay open for later blocks. A text wrapper that the user puts around this closes it on being freed."""
 
 
-class StandIn(io.TextIOWrapper):
+class ProxyStream(io.TextIOWrapper):
     """`sys.stdout` or `sys.stderr` inside a block: it writes straight to the descriptor, in step with C and children.
 
     Code may keep it, as a logging handler made in the block does. Between blocks it writes to the stream it replaced.
@@ -58,11 +56,11 @@ class StandIn(io.TextIOWrapper):
         self._name = name
         self._descriptor = DESCRIPTORS[name]
         self._open_blocks = open_blocks
-        self._replaced: Callable[[], Any] = lambda: None
+        self._replaced: Callable[[], object] = lambda: None
         self._forwarding_threads: set[int] = set()
 
     def can_replace(self, stream: object) -> bool:
-        """Whether that would leave those who kept this stand-in with the destination that they have."""
+        """Whether that would leave those who kept this proxy with the destination that they have."""
         replaced = self._replaced()
         return replaced is stream or not _is_open(replaced)
 
@@ -77,14 +75,9 @@ class StandIn(io.TextIOWrapper):
             return self._forward(text)
         # Every print comes through here twice, so the usual case, a complete write, spares the call to the buffer.
         data = str.encode(text, "utf-8", "backslashreplace")
-        ticket = object()
-        try:
-            writes_under_way.add(ticket)
-            written = os.write(self._descriptor, data)
-            if written < len(data):
-                self.buffer.write(data[written:])
-        finally:
-            writes_under_way.discard(ticket)
+        written = os.write(self._descriptor, data)
+        if written < len(data):
+            self.buffer.write(data[written:])
         return len(text)
 
     def close(self) -> None:
@@ -106,17 +99,11 @@ class StandIn(io.TextIOWrapper):
         return len(text)
 
 
-def wait_for_writes() -> None:
-    """Let other threads finish the writes that they have begun, which may be bound for a file about to be read."""
-    begun = writes_under_way.copy()
-    deadline = time.monotonic() + _LONGEST_WAIT
-    while begun & writes_under_way and time.monotonic() < deadline:
-        time.sleep(1e-5)
-    writes_under_way.difference_update(begun)
-
-
 def write_through(stream: Any, name: StreamName, text: str) -> None:
-    """Write to `stream`, or to its successor if it has been closed, escaping what its encoding lacks."""
+    """Write to `stream`, or to its successor if it has been closed, escaping what its encoding lacks.
+
+    Bytes that were not UTF-8 go out unchanged if the stream takes bytes.
+    """
     if not _is_open(stream):
         stream = getattr(sys, name)
     if not _is_open(stream):
@@ -126,8 +113,15 @@ def write_through(stream: Any, name: StreamName, text: str) -> None:
         # Python's own stream can lose text: when two threads write at once, and under `python -u` when a signal or
         # a full disk cuts a write short.
         stream.flush()
-        _Buffer(stream.fileno(), "w", closefd=False).write(text.encode(stream.encoding, "backslashreplace"))
+        _Buffer(stream.fileno(), "w", closefd=False).write(_encode(text, stream.encoding))
         return
+    if not text.isascii() and _UNDECODED.search(text):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.flush()
+            stream.buffer.write(_encode(text, stream.encoding))
+            stream.flush()
+            return
+        text = _UNDECODED.sub("\ufffd", text)
     try:
         stream.write(text)
     except UnicodeEncodeError:
@@ -136,7 +130,17 @@ def write_through(stream: Any, name: StreamName, text: str) -> None:
         stream.flush()
 
 
-def find_aliases(name: StreamName) -> list[Any]:
+def _encode(text: str, encoding: str) -> bytes:
+    if text.isascii():
+        return text.encode(encoding)
+    parts = _UNDECODED.split(text)  # every second one is undecoded
+    return b"".join(
+        part.encode("ascii", "surrogateescape") if index % 2 else part.encode(encoding, "backslashreplace")
+        for index, part in enumerate(parts)
+    )
+
+
+def find_aliases(name: StreamName) -> list[TextIO]:
     """The objects through which code from before the block writes to this stream."""
     current = getattr(sys, name)
     streams = [current, sys.__stdout__ if name == "stdout" else sys.__stderr__]
@@ -149,7 +153,7 @@ def find_aliases(name: StreamName) -> list[Any]:
     streams += [stream for stream in streams_of_open_bars() if stream == current]
     # An object that serves as both streams is left out, since its writes could belong to either.
     other = sys.stderr if name == "stdout" else sys.stdout
-    return [stream for stream in streams if stream is not other and not isinstance(stream, StandIn | None)]
+    return [stream for stream in streams if stream is not other and not isinstance(stream, ProxyStream | None)]
 
 
 def _is_open(stream: object) -> bool:
