@@ -67,3 +67,61 @@ def test_real_meshes():
     assert [rank for rank, _ in ranks] == [0, 1, 2, 3]
     assert ranks[1][1] == [("tp01_pp00", "tp01_pp00"), ("tp01", "tp01_shard00"), ("", "shard01")]
     assert ranks[2][1] == [("tp00_pp01", "tp00_pp01"), ("tp00", "tp00_shard01"), ("", "shard00")]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variables", "rank"),
+    [
+        ("SLURM_PROCID=5 SLURM_NTASKS=8", 5),
+        ("SLURM_PROCID=5 SLURM_NTASKS=8 LOCAL_RANK=1 WORLD_SIZE=8 NODE_RANK=1", 5),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2 RANK=6 LOCAL_RANK=2", 6),  # torchrun under srun
+        ("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3", 3),  # mpirun in a batch job
+        ("PMI_RANK=2 RANK=-1 LOCAL_RANK=-1", 2),
+        ("LOCAL_RANK=3 NODE_RANK=0 WORLD_SIZE=4", 3),  # from here on, Lightning's launchers
+        ("LOCAL_RANK=3", 3),
+        ("LOCAL_RANK=3 SLURM_PROCID=0 SLURM_NTASKS=1", 3),
+        ("LOCAL_RANK=2 NODE_RANK=1 WORLD_SIZE=8", 6),
+        ("LOCAL_RANK=0 NODE_RANK=1 WORLD_SIZE=8 SLURM_PROCID=1 SLURM_NTASKS=4", 2),
+        ("LOCAL_RANK=1 NODE_RANK=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=2", 3),
+    ],
+)
+def test_the_rank_under_each_launcher(monkeypatch, variables, rank):
+    monkeypatch.setattr(os, "environ", dict(variable.split("=") for variable in variables.split()))
+    assert get_rank() == rank
+
+
+def test_a_rank_that_the_launcher_leaves_open_is_not_0(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": "0", "NODE_RANK": "1", "WORLD_SIZE": "8"})
+    with pytest.warns(UserWarning, match="Set LOCAL_WORLD_SIZE"):
+        assert get_rank() == 4
+
+
+@pytest.mark.parametrize(
+    ("names", "weight_files", "optimizer_files"),
+    [
+        (("dp_shard", "cp"), 1, 4),
+        (("data_parallel", "tensor_parallel"), 2, 4),
+        (("efsdp", "ep"), 2, 4),
+        (("dp_replicate", "my/model"), 2, 2),
+        (("replicate", "shard"), 1, 2),
+        (("x", "y"), 4, 4),
+    ],
+    ids=str,
+)
+def test_only_replicas_share_a_suffix(names, weight_files, optimizer_files):
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    weights, optimizers = set(), set()
+    for rank in range(4):
+        dist.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
+        try:
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
+            weights.add(weight_name_suffix(mesh))
+            optimizers.add(optimizer_name_suffix(mesh))
+        finally:
+            dist.destroy_process_group()
+    assert (len(weights), len(optimizers)) == (weight_files, optimizer_files)
+    assert "/" not in "".join(optimizers)

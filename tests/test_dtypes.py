@@ -99,3 +99,17 @@ def test_the_default_dtype_is_read_at_the_call():
     finally:
         torch.set_default_dtype(torch.float32)
     assert get_scale_by_dtype() == 1e6
+
+
+@pytest.mark.parametrize("target", ["int32", "long", np.uint32, torch.int64, "uint16"], ids=str)
+def test_token_ids_in_uint16_keep_their_values(target):
+    ids = np.arange(2**16, dtype=np.uint16)
+    assert convert_ndarray_dtype(ids, target).tolist() == list(range(2**16))
+
+
+@pytest.mark.parametrize(
+    ("value", "target"), [(128_255, "uint16"), (-100, "uint16"), (np.nan, "int64"), (2.0**63, "i64")]
+)
+def test_a_value_that_an_integer_type_cannot_hold(value, target):
+    with pytest.raises(ValueError, match=r"the array holds .* goes from"):
+        convert_ndarray_dtype(np.array([1, value]), target)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import sys
+import re
 from typing import TYPE_CHECKING, Any, cast
 
 from toolkit._backends.torch.device_mesh import active_mesh
-from toolkit._base.imports import is_instance
+from toolkit._base.imports import default_group, is_instance
+from toolkit._base.warnings import warn_at_caller
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -25,6 +26,25 @@ if TYPE_CHECKING:
 
 __all__ = ["get_logger", "get_rank", "optimizer_name_suffix", "use_hybrid_parallel", "weight_name_suffix"]
 
+# The variables in which each launcher gives the rank and the number of processes. SLURM's come last, since an mpirun
+# inside a SLURM job passes them on unchanged.
+_LAUNCHERS = {
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "JSM_NAMESPACE_RANK": "JSM_NAMESPACE_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
+# The label of each known mesh dimension, in the order of a suffix. Any other dimension is labelled with its name.
+_LABELS = {
+    **dict.fromkeys(["tp", "tensor_parallel"], "tp"),
+    **dict.fromkeys(["pp", "pipeline_parallel"], "pp"),
+    **dict.fromkeys(["dp_shard", "fsdp", "efsdp"], "shard"),
+}
+_REPLICATED = re.compile(r".*replica.*|ddp")
+# Ranks along these split the batch or the sequence. FSDP and ZeRO shard over them too, which a mesh does not show.
+_DATA_PARALLEL = re.compile(r"dp(_.*)?|e?fsdp|shard|cp|sp|(data|context|sequence)(_parallel)?")
+
 
 def get_rank() -> int:
     """This process's global rank now.
@@ -32,19 +52,62 @@ def get_rank() -> int:
     >>> is_main_process = get_rank() == 0
 
     Returns:
-        The rank in the process group, else the value of `RANK`, else 0.
+        The rank in the process group. Until there is one, the rank that the launcher gave (torchrun, Accelerate,
+        DeepSpeed, Lightning, srun or mpirun), and 0 without a launcher.
 
     Raises:
-        ValueError: `RANK` is set to something other than an integer.
+        ValueError: One of the launcher's environment variables is not an integer.
     """
-    dist = sys.modules.get("torch.distributed")
-    if dist is not None and dist.is_available() and dist.is_initialized():
-        return int(dist.get_rank())
-    rank = os.environ.get("RANK", "").strip() or "0"
+    group = default_group()
+    if group is not None:
+        return group.rank()
+    rank = _variable("RANK")
+    return _rank_from_launcher() if rank is None else rank
+
+
+def _rank_from_launcher() -> int:
+    """The rank under a launcher that sets no `RANK`. srun and mpirun may start another launcher on each node."""
+    local_rank = _variable("LOCAL_RANK")
+    world_size = _variable("WORLD_SIZE")
+    node, nodes = _variable("NODE_RANK"), _variable("NNODES")
+    for rank_name, size_name in _LAUNCHERS.items():
+        rank, size = _variable(rank_name), _variable(size_name)
+        if rank is None:
+            continue
+        started_every_rank = local_rank is None or (local_rank <= rank and world_size in (None, size or world_size))
+        if started_every_rank:
+            return rank
+        node, nodes = node or rank, nodes or size
+        break
+    local_rank = local_rank or 0
+    if not node:
+        return local_rank
+    return node * _ranks_per_node(node, nodes, local_rank, world_size) + local_rank
+
+
+def _ranks_per_node(node: int, nodes: int | None, local_rank: int, world_size: int | None) -> int:
+    """Lightning's launcher does not pass this number on, but the others often leave only one possibility."""
+    given = _variable("LOCAL_WORLD_SIZE")
+    if given:
+        return given
+    total = world_size or 0
+    possible = [size for size in range(local_rank + 1, total // (node + 1) + 1) if total % size == 0]
+    if nodes and total // nodes in possible:
+        return total // nodes
+    if len(possible) != 1:
+        warn_at_caller(
+            "this process is not rank 0, but its exact rank is a guess until the process group exists. "
+            "Set LOCAL_WORLD_SIZE to the number of processes on each node"
+        )
+    return max(possible, default=local_rank + 1)
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
     try:
-        return max(0, int(rank))  # some launchers write -1 for "not distributed"
+        return int(text) if text and int(text) >= 0 else None  # some launchers write -1 for "not distributed"
     except ValueError:
-        raise ValueError(f"the RANK environment variable is {rank!r}; expected an integer") from None
+        raise ValueError(f"the {name} environment variable is {text!r}; expected an integer") from None
 
 
 def get_logger(name: str) -> _RankLogger:
@@ -96,7 +159,7 @@ def use_hybrid_parallel(mesh: DeviceMesh | None = None) -> DeviceMesh | None:
 
 
 def weight_name_suffix(mesh: DeviceMesh | None = None) -> str | None:
-    """This rank's place on the mesh's `tp` and `pp` dimensions, for naming its shard of the weights.
+    """This rank's place on the mesh's model-parallel dimensions, for naming its part of the weights.
 
     >>> file_name = f"model_{weight_name_suffix() or 'full'}.pt"
 
@@ -104,16 +167,16 @@ def weight_name_suffix(mesh: DeviceMesh | None = None) -> str | None:
         mesh: By default, the one whose `with` block is active.
 
     Returns:
-        The like of `"tp01_pp00"`, without the dimensions of size 1; `None` without a mesh.
+        The like of `"tp01_pp00"`, with every dimension above size 1 that is not data-parallel; `None` without a mesh.
 
     Raises:
         ValueError: The mesh's dimensions have no names, or this rank is not in it.
     """
-    return _suffix(mesh, {"tp": "tp", "pp": "pp"})
+    return _suffix(mesh, with_data_parallel=False)
 
 
 def optimizer_name_suffix(mesh: DeviceMesh | None = None) -> str | None:
-    """As `weight_name_suffix`, with the `dp_shard` or `fsdp` dimension too.
+    """As `weight_name_suffix`, with the data-parallel dimensions that FSDP and ZeRO shard over too.
 
     >>> file_name = f"optimizer_{optimizer_name_suffix() or 'full'}.pt"
 
@@ -126,10 +189,10 @@ def optimizer_name_suffix(mesh: DeviceMesh | None = None) -> str | None:
     Raises:
         ValueError: The mesh's dimensions have no names, or this rank is not in it.
     """
-    return _suffix(mesh, {"tp": "tp", "pp": "pp", "dp_shard": "shard", "fsdp": "shard"})
+    return _suffix(mesh, with_data_parallel=True)
 
 
-def _suffix(mesh: DeviceMesh | None, labels: dict[str, str]) -> str | None:
+def _suffix(mesh: DeviceMesh | None, *, with_data_parallel: bool) -> str | None:
     mesh = use_hybrid_parallel(mesh)
     if mesh is None:
         return None
@@ -140,4 +203,10 @@ def _suffix(mesh: DeviceMesh | None, labels: dict[str, str]) -> str | None:
         raise ValueError(f"rank {get_rank()} is not part of {mesh}")
     dimensions = zip(mesh.mesh_dim_names, coordinate, mesh.shape, strict=True)
     places = {name: place for name, place, size in dimensions if size > 1}
-    return "_".join(f"{label}{places[name]:02d}" for name, label in labels.items() if name in places)
+    parts = []
+    for name in [name for name in _LABELS if name in places] + [name for name in places if name not in _LABELS]:
+        label = _LABELS.get(name) or re.sub(r"\W", "-", name)
+        is_data_parallel = _DATA_PARALLEL.fullmatch(name.lower())
+        if not _REPLICATED.fullmatch(name.lower()) and (with_data_parallel or not is_data_parallel):
+            parts.append(f"{label}{places[name]:02d}")
+    return "_".join(parts)

@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from toolkit._base.dtype_names import dtype_name
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = ["convert_ndarray_dtype", "dtype_byte_size", "get_scale_by_dtype"]
 
-DTypeLike: TypeAlias = "torch.dtype | np.dtype[Any] | type | str"
+DTypeLike: TypeAlias = "torch.dtype | np.dtype[np.generic] | type | str"
 
 # Every family of dtypes. In each, the only group is the number of bits.
 _FAMILIES = (
@@ -68,7 +68,7 @@ def dtype_byte_size(dtype: DTypeLike) -> int:
     raise ValueError(f"unknown dtype {dtype!r}; expected a torch or numpy dtype, or a name such as 'bf16' or 'int8'")
 
 
-def convert_ndarray_dtype(np_array: NDArray[Any], target_dtype: DTypeLike) -> NDArray[Any]:
+def convert_ndarray_dtype(np_array: NDArray[np.generic], target_dtype: DTypeLike) -> NDArray[np.generic]:
     """A copy of the array in another dtype. numpy has no bfloat16, so a uint16 array stands for its bits.
 
     >>> import numpy as np
@@ -79,7 +79,7 @@ def convert_ndarray_dtype(np_array: NDArray[Any], target_dtype: DTypeLike) -> ND
     [1.0, 3.140625]
 
     Args:
-        np_array: The array. One of uint16 is always read as bfloat16.
+        np_array: The array. uint16 is read as bfloat16, unless the target is an integer type, as for token ids.
         target_dtype: bfloat16, or any dtype that numpy has.
 
     Returns:
@@ -87,7 +87,7 @@ def convert_ndarray_dtype(np_array: NDArray[Any], target_dtype: DTypeLike) -> ND
 
     Raises:
         TypeError: `np_array` is not a numpy array.
-        ValueError: numpy has no such dtype.
+        ValueError: numpy has no such dtype, or it is an integer type that cannot hold one of the values.
     """
     import numpy as np
 
@@ -95,8 +95,15 @@ def convert_ndarray_dtype(np_array: NDArray[Any], target_dtype: DTypeLike) -> ND
         raise TypeError(f"expected a numpy array, got {type(np_array).__name__}; a tensor has .to(dtype)")
     array = np.asarray(np_array)
     target = dtype_name(target_dtype)
-    if array.dtype.name == "uint16":
-        if target in ("bfloat16", "uint16"):
+    if target != "bfloat16" and target not in np.sctypeDict:
+        raise ValueError(f"numpy cannot hold {target_dtype!r}; expected bfloat16 or a dtype that numpy has")
+    if target != "bfloat16" and np.dtype(target).kind in "iu":
+        limits = np.iinfo(target)
+        for extreme in (array.min().item(), array.max().item()) if array.size else ():
+            if not limits.min - 1 < extreme < limits.max + 1:  # numpy would wrap it around
+                raise ValueError(f"the array holds {extreme}, but {target} goes from {limits.min} to {limits.max}")
+    elif array.dtype.name == "uint16":
+        if target == "bfloat16":
             return array.astype(np.uint16)
         # A bfloat16 is the upper half of a float32.
         array = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
@@ -107,8 +114,6 @@ def convert_ndarray_dtype(np_array: NDArray[Any], target_dtype: DTypeLike) -> ND
             nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         # Rounding could carry a NaN's payload into the exponent or the sign.
         return np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16)
-    if target not in np.sctypeDict:
-        raise ValueError(f"numpy cannot hold {target_dtype!r}; expected bfloat16 or a dtype that numpy has")
     return array.astype(target)
 
 
