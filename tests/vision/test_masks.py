@@ -192,7 +192,7 @@ SOFTENINGS = {
 def test_a_softened_mask_tints_what_the_sharp_one_does(how):
     for seed in range(SEEDS):
         mask = blobs(seed, [255] * (1 + seed % 4))
-        tinted = changed(draw_masks(blank(), SOFTENINGS[how](mask), colors="red"))
+        tinted = changed(draw_masks(blank(), SOFTENINGS[how](mask), colors="red", ignore=0 if seed % 2 else None))
         assert (tinted >= np.array(mask.filter(ImageFilter.MinFilter(7)), bool)).all(), seed
         assert (tinted <= np.array(mask.filter(ImageFilter.MaxFilter(7)), bool)).all(), seed
 
@@ -210,6 +210,12 @@ def test_a_label_map_is_not_taken_for_a_softened_mask(ids, step):
 def test_blended_class_ids_warn(ids):
     with pytest.warns(UserWarning, match="only along edges"):
         draw_masks(blank(), blobs(0, ids).resize((400, 200)))
+
+
+def test_a_thin_mask_that_shrinking_has_faded_warns():
+    outlines = blobs(0, [255] * 4).filter(ImageFilter.FIND_EDGES)
+    with pytest.warns(UserWarning, match="pass threshold="):
+        draw_masks(blank(), outlines.resize((50, 25)))
 
 
 def test_names_that_nothing_uses_warn():

@@ -105,7 +105,9 @@ def _is_softened(plane: Array, pending: PendingWarnings) -> bool:
     has_grey_area = (interiors[5:251] > np.maximum(0.5 * areas[5:251], 0.01 * inner.size)).any()
     if areas[200:].any() and not has_grey_area and _has_soft_edges(grey, areas, interiors):
         return True
-    if edge_levels >= 12 and min(plane.shape) >= 64 and areas.sum() < 4 * interiors.sum():
+    has_flat_areas = min(plane.shape) >= 64 and interiors.sum() > inner.size / 4
+    may_be_thin_mask = min(plane.shape) >= 16 and edge_levels >= 24 and areas[0] > inner.size / 4
+    if may_be_thin_mask or (has_flat_areas and edge_levels >= 12):
         pending.add(
             "blended",
             f"masks was drawn as a label map, but {edge_levels} of its ids occur only along edges, as after JPEG or a "

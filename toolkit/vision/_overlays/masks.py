@@ -13,7 +13,7 @@ from toolkit.vision._overlays.fit import read_fit
 from toolkit.vision._overlays.legend import Legend, labels_and_scores, read_legend, read_threshold
 from toolkit.vision._overlays.mask_labels import label_masks
 from toolkit.vision._overlays.mask_layers import LabelMap, Layers, stack_layers
-from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, read_masks
+from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, is_binary, read_masks
 from toolkit.vision._pictures.canvas import (
     as_kind_of,
     composite,
@@ -112,7 +112,9 @@ def draw_masks(
             result = _segment_columns(segments)
         labels, scores = labels_and_scores(result, labels, scores)
         if segments is None:
-            expects_classes = labels is None and scores is None and (names is not None or ignore is not None)
+            # `ignore=0` clears the background of a mask too, so it does not make grey edges class ids.
+            ignores_classes = ignore is not None and (ignored != {0} or is_binary(values))
+            expects_classes = labels is None and scores is None and (names is not None or ignores_classes)
         else:
             expects_classes = values.ndim == 2
         plane = as_label_map(values, pending, expected=expects_classes) if threshold is None else None
