@@ -106,7 +106,7 @@ def _is_softened(plane: Array, pending: PendingWarnings) -> bool:
     if areas[200:].any() and not has_grey_area and _has_soft_edges(grey, areas, interiors):
         return True
     has_flat_areas = min(plane.shape) >= 64 and interiors.sum() > inner.size / 4
-    may_be_thin_mask = min(plane.shape) >= 16 and edge_levels >= 24 and areas[0] > inner.size / 4
+    may_be_thin_mask = min(plane.shape) >= 16 and edge_levels >= 24 and areas[:8].sum() > inner.size / 4
     if may_be_thin_mask or (has_flat_areas and edge_levels >= 12):
         pending.add(
             "blended",
