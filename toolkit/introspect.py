@@ -8,7 +8,7 @@ import types
 import warnings
 from collections.abc import Callable
 from inspect import Parameter
-from typing import Any
+from typing import Any, TypeVar
 
 from toolkit._base.imports import is_module
 
@@ -21,11 +21,13 @@ __all__ = [
     "param_in_func",
 ]
 
+_T = TypeVar("_T")
+
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions", "return_dict")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def fn_args_to_dict(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def fn_args_to_dict(func: Callable[..., object], /, *args: object, **kwargs: object) -> dict[str, object]:
     """Map the arguments of the call `func(*args, **kwargs)` to their names, with the defaults filled in.
 
     >>> def train(model, *datasets, steps=10, **options): ...
@@ -48,7 +50,7 @@ def fn_args_to_dict(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> d
     except TypeError as error:
         raise TypeError(f"{getattr(func, '__qualname__', type(func).__name__)}{signature}: {error}") from None
     bound.apply_defaults()
-    named: dict[str, Any] = {}
+    named: dict[str, object] = {}
     for name, value in bound.arguments.items():
         kind = signature.parameters[name].kind
         if kind is Parameter.VAR_KEYWORD and named.keys().isdisjoint(value):
@@ -58,7 +60,7 @@ def fn_args_to_dict(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> d
     return named
 
 
-def param_in_func(func: Callable[..., Any], param_field: str) -> bool:
+def param_in_func(func: Callable[..., object], param_field: str) -> bool:
     """Whether `func` has a parameter of this name.
 
     >>> def forward(x, *, mask=None, **kwargs): ...
@@ -89,31 +91,33 @@ class InitTrackerMeta(abc.ABCMeta):
     deep the inheritance. A `forward` that is set on the class goes through `adapt_stale_fwd_patch`.
     """
 
-    def __call__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls: type[_T], /, *args: object, **kwargs: object) -> _T:
         self = cls.__new__(cls, *args, **kwargs)
         if cls not in type(self).__mro__:  # Python's own rule for a __new__ that returns something else
             return self
         init_func = type(self).__init__
-        config = _init_config(self.__init__, args, kwargs) | {"init_class": type(self).__name__}
-        # The hooks are looked up on the class, since __getattr__ may not work before __init__ has run.
-        if getattr(type(self), "_pre_init", None):
-            self._pre_init(init_func, *args, **kwargs)
+        config = _init_config(types.MethodType(init_func, self), args, kwargs) | {"init_class": type(self).__name__}
+        _run_hook(self, "_pre_init", (init_func, *args), kwargs)
         init_func(self, *args, **kwargs)
         object.__setattr__(self, "init_config", config)  # a frozen dataclass refuses a plain assignment
-        if getattr(type(self), "_post_init", None):
-            self._post_init(init_func, *args, **kwargs)
+        _run_hook(self, "_post_init", (init_func, *args), kwargs)
         return self
 
-    def __setattr__(cls, name: str, value: Any) -> None:
+    def __setattr__(cls, name: str, value: object) -> None:
         super().__setattr__(name, _adapt(cls, name, value))
 
     @property
-    def __signature__(cls: Any) -> inspect.Signature:
+    def __signature__(cls: type[object]) -> inspect.Signature:
         """The constructor's; `inspect` would otherwise report that of `__call__` above."""
         return inspect.signature(functools.partial(cls.__init__, None))
 
 
-def _init_config(init: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _run_hook(instance: object, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    if getattr(type(instance), name, None):  # on the class, since __getattr__ may not work before __init__ has run
+        getattr(instance, name)(*args, **kwargs)
+
+
+def _init_config(init: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
     try:
         bound = inspect.signature(init).bind(*args, **kwargs)
     except (TypeError, ValueError):  # a decorator takes more than it declares; or the call is wrong, as init will say
@@ -125,12 +129,12 @@ def _init_config(init: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         unnamed = len(args)
     else:
         unnamed = sum(parameter.kind is Parameter.POSITIONAL_ONLY for parameter in parameters)
-    config: dict[str, Any] = {"init_args": bound.args[:unnamed]} if unnamed else {}
+    config: dict[str, object] = {"init_args": bound.args[:unnamed]} if unnamed else {}
     config.update(zip(names[unnamed:], bound.args[unnamed:], strict=True))
     return config | bound.kwargs
 
 
-def adapt_stale_fwd_patch(self: Any, name: str, value: Any) -> Any:
+def adapt_stale_fwd_patch(self: object, name: str, value: object) -> object:
     """Let a replacement `forward` that predates transformers' output options still be called with them.
 
     >>> class Model:
@@ -152,14 +156,14 @@ def adapt_stale_fwd_patch(self: Any, name: str, value: Any) -> Any:
     return _adapt(self, name, value)
 
 
-def _adapt(owner: Any, name: str, patch: Any) -> Any:
+def _adapt(owner: Any, name: str, patch: object) -> object:
     """The warning names the user's line, so call this only from a function that the user calls directly."""
     if name != "forward" or not isinstance(patch, types.FunctionType | types.MethodType | functools.partial):
         return patch
     try:
         original = inspect.signature(owner.forward)
         signature = inspect.signature(patch, follow_wrapped=False)
-        stale = [option for option in _OUTPUT_OPTIONS if option in original.parameters and not _takes(patch, option)]
+        stale = [option for option in _OUTPUT_OPTIONS if option in original.parameters and not _accepts(patch, option)]
     except (AttributeError, TypeError, ValueError):  # there is no forward yet, or it is compiled and has no signature
         return patch
     if not stale:
@@ -171,12 +175,12 @@ def _adapt(owner: Any, name: str, patch: Any) -> Any:
         "one has; calls that pass them will have them dropped. Add them to the new forward, or give it **kwargs",
         stacklevel=3,
     )
-    if is_module(owner) and inspect.isfunction(patch) and _wants_self(patch, original):
+    if is_module(owner) and inspect.isfunction(patch) and _is_written_as_method(patch, original):
         patch = types.MethodType(patch, owner)
         signature = inspect.signature(patch, follow_wrapped=False)
 
     @functools.wraps(patch)
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: object, **kwargs: object) -> object:
         return patch(*args, **{key: value for key, value in kwargs.items() if key not in stale})
 
     # Declaring the options keeps a later patch adaptable, and this one from being adapted twice.
@@ -186,16 +190,16 @@ def _adapt(owner: Any, name: str, patch: Any) -> Any:
     return staticmethod(forward) if on_class and not inspect.isfunction(patch) else forward
 
 
-def _takes(func: Callable[..., Any], keyword: str) -> bool:
+def _accepts(func: Callable[..., object], keyword: str) -> bool:
     """Whether `func` accepts the keyword. Each decorator is asked in turn: `wraps` would report only the innermost."""
     parameters = inspect.signature(func, follow_wrapped=False).parameters
     if keyword in parameters:
         return True
     passes_on = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
-    return passes_on and (not hasattr(func, "__wrapped__") or _takes(func.__wrapped__, keyword))
+    return passes_on and (not hasattr(func, "__wrapped__") or _accepts(func.__wrapped__, keyword))
 
 
-def _wants_self(patch: Callable[..., Any], original: inspect.Signature) -> bool:
+def _is_written_as_method(patch: Callable[..., object], original: inspect.Signature) -> bool:
     """Whether a function for one object is written as a method: with `self`, or one argument before the usual first."""
     names = list(inspect.signature(patch).parameters)
     return names[:1] == ["self"] or names[1:2] == list(original.parameters)[:1]

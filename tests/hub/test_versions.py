@@ -141,3 +141,16 @@ def test_a_short_list_of_siblings_hides_no_file(hub, name, most_siblings, page_s
     hub.most_siblings, hub.page_size = most_siblings, page_size
     assert set(huggingface_hub.list_repo_files(REPO)) == files.keys()  # the stand-in pages as the Hub does
     assert set(read_headers(REPO)) == {"layer.2.weight", "layer.2.bias"}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_data_files_of_a_distributed_checkpoint_are_of_one_save(hub, tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    for value, names in (1.0, ["a"]), (2.0, ["a", "b"]):
+        writer = dcp.FileSystemWriter(tmp_path / str(value), single_file_per_rank=False)
+        dcp.save({name: torch.tensor([value]) for name in "ab"}, storage_writer=writer)
+        hub.publish(REPO, tmp_path / str(value))
+        loaded = load_checkpoint(hub.prefix(REPO), filename=".metadata", names=names)
+        assert [tensor.item() for tensor in loaded.values()] == [value] * len(names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from toolkit._architecture.advice import how_to_trace_diffusers
 from toolkit._architecture.limits import MAX_NESTING, check_limits
@@ -13,7 +13,7 @@ from toolkit._architecture.renamed import under_own_type
 from toolkit._architecture.unread import warn_of_unread_keys
 from toolkit._architecture.values import Values
 from toolkit._base.imports import is_config, is_module, transformers_class, transformers_in
-from toolkit._base.json import parse_object
+from toolkit._base.json import JsonObject, parse_object
 from toolkit.errors import MissingFileError, UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ ConfigLike: TypeAlias = "Values | str | os.PathLike[str] | PretrainedConfig | nn
 MAX_FILE_BYTES = 32 * 2**20  # room for a label or a quantisation setting on each of some 100,000 lines
 
 
-def load_config(source: object) -> dict[str, Any]:
+def load_config(source: object) -> JsonObject:
     """The keys of a dict, a config.json or its folder, a config object, or a model that has one.
 
     `model_type` is in lower case. Where it is only another name for a class that we know, it is that class's own.
@@ -45,7 +45,7 @@ def load_config(source: object) -> dict[str, Any]:
     return values
 
 
-def _find_values(source: object) -> dict[str, Any]:
+def _find_values(source: object) -> JsonObject:
     if isinstance(source, str | os.PathLike):
         return read_config_file(Path(source).expanduser())
     if isinstance(source, Mapping):
@@ -60,7 +60,7 @@ def _find_values(source: object) -> dict[str, Any]:
     if hasattr(source, "to_dict"):
         values = dict(source.to_dict())
         if str(values.get("transformers_version")).startswith("4."):
-            _lift_tie(values)
+            _copy_tie_flag_outward(values)
         return values
     if hasattr(source, "model_type"):
         return dict(vars(source))
@@ -70,7 +70,7 @@ def _find_values(source: object) -> dict[str, Any]:
     )
 
 
-def _lift_tie(values: dict[str, Any]) -> None:
+def _copy_tie_flag_outward(values: JsonObject) -> None:
     """In a multimodal config object of transformers 4, the text's flag is obeyed and the outer one is a default."""
     outer = values.get("thinker_config") or values
     text = outer.get("text_config")
@@ -78,7 +78,7 @@ def _lift_tie(values: dict[str, Any]) -> None:
         outer["tie_word_embeddings"] = text["tie_word_embeddings"]
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path) -> JsonObject:
     """The JSON in a file, or in a folder's config.json."""
     file = path / "config.json" if path.is_dir() else path
     try:
@@ -97,7 +97,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return parse_object(data, file)
 
 
-def _normalised(values: Values, depth: int = 0) -> dict[str, Any]:
+def _normalised(values: Values, depth: int = 0) -> JsonObject:
     """A copy of a config, and of those nested in it, as plain dicts that each have their own class's `model_type`."""
     copy = dict(values)
     for key, value in values.items():

@@ -3,12 +3,12 @@
 import math
 import numbers
 import operator
-from typing import Any
+from typing import SupportsIndex
 
 
-def as_integer(value: Any) -> int | None:
+def as_integer(value: object) -> int | None:
     """`value` as an int, or None if it is no integer. `True` is a mistake wherever a count is wanted, so it is none."""
-    if isinstance(value, bool):
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         return None
     try:
         return operator.index(value)
@@ -16,7 +16,7 @@ def as_integer(value: Any) -> int | None:
         return None
 
 
-def check_integer(name: str, value: Any, *, least: int = 1) -> int:
+def check_integer(name: str, value: object, *, least: int = 1) -> int:
     """The argument called `name` as an int of at least `least`."""
     number = as_integer(value)
     if number is None:
@@ -26,10 +26,9 @@ def check_integer(name: str, value: Any, *, least: int = 1) -> int:
     return number
 
 
-def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
+def check_number(name: str, value: object, *, allow_zero: bool = False) -> float:
     """The argument called `name` as a finite float above zero."""
-    is_scalar_array = getattr(value, "ndim", None) == 0
-    scalar = value.item() if is_scalar_array else value
+    scalar = value.item() if hasattr(value, "item") and getattr(value, "ndim", None) == 0 else value
     if isinstance(scalar, bool) or not isinstance(scalar, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number")
     number = float(scalar)
@@ -40,7 +39,7 @@ def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
     return number
 
 
-def check_factor(name: str, value: Any) -> float:
+def check_factor(name: str, value: object) -> float:
     """The argument called `name` as a float above 1. It may be infinite, for a threshold that is never reached."""
     factor = math.inf if value == math.inf else check_number(name, value)
     if factor <= 1:

@@ -4,17 +4,17 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
 
+from toolkit._base.json import JsonObject
 from toolkit._base.text import Table, encodable
 
 
 class Result:
     """Base of the frozen dataclasses that functions return."""
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Every public field and property as strict JSON data; NaN and infinities become strings."""
-        kind: Any = type(self)
+        kind: type = type(self)
         names = [field.name for field in dataclasses.fields(kind)]
         names += [name for name in dir(kind) if isinstance(getattr(kind, name, None), property)]
         return {name: _jsonable(getattr(self, name)) for name in names if not name.startswith("_")}
@@ -36,7 +36,7 @@ class TabularResult(Result):
         return self._table().html()
 
 
-def _jsonable(value: Any) -> Any:
+def _jsonable(value: object) -> object:
     if isinstance(value, Result):
         return value.to_dict()
     if isinstance(value, Mapping):

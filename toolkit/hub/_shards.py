@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from toolkit._base.json import JsonObject
 from toolkit._base.text import printable
 from toolkit.errors import MissingFileError
 from toolkit.hub._checkpoint import Checkpoint, find_checkpoint, open_source_of
@@ -26,7 +26,7 @@ def get_checkpoint_shard_files(
     revision: str | None = None,
     token: str | bool | None = None,
     local_files_only: bool = False,
-) -> tuple[list[str], dict[str, Any]]:
+) -> tuple[list[str], JsonObject]:
     """The local paths of a checkpoint's shards, downloaded and checked, and its metadata.
 
     >>> paths, metadata = get_checkpoint_shard_files("distilbert/distilgpt2")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 ModelLike: TypeAlias = "Module | Mapping[str, object] | PretrainedConfig | str | os.PathLike[str]"
 
 
-def built_if_config(model: ModelLike) -> Module | Mapping[str, Any]:
+def built_if_config(model: ModelLike) -> Module | Mapping[str, object]:
     """A module or a mapping of tensors as it is; for a config, the unquantised model on the meta device."""
     if is_module(model):
         return model
@@ -44,7 +44,7 @@ def built_if_config(model: ModelLike) -> Module | Mapping[str, Any]:
     return model_from_config(values)
 
 
-def inventory_of(model: Module | Mapping[str, Any]) -> Inventory:
+def inventory_of(model: Module | Mapping[str, object]) -> Inventory:
     if not isinstance(model, Mapping) or is_module(model):
         return inventory(model)
     tensors = ao.with_plain_names(described(model))
@@ -69,7 +69,7 @@ def inventory_of(model: Module | Mapping[str, Any]) -> Inventory:
     return Inventory([entry.name for entry in entries], [entry.tensor for entry in entries], entries)
 
 
-def described(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+def described(tensors: Mapping[str, object]) -> Mapping[str, object]:
     """The headers of a lazy checkpoint, whose values would each have to be read; any other mapping as it is."""
     return getattr(tensors, "headers", tensors)
 
@@ -81,7 +81,7 @@ def unknown_notice(names: Sequence[str]) -> list[str]:
     return [f"The count may be too low: the true size of these lazy or packed tensors is unknown: {abridge(names, 4)}"]
 
 
-def _is_packed_int8(entry: Entry, tensors: Mapping[str, Any]) -> bool:
+def _is_packed_int8(entry: Entry, tensors: Mapping[str, object]) -> bool:
     """int8 is one weight to a byte, but not beside AQLM's codebooks, or the power-of-two scales of 4-bit floats."""
     if entry.dtype != "int8":
         return False

@@ -25,7 +25,7 @@ from toolkit._tracing.isolation.fake import MetaSandbox
 from toolkit._tracing.isolation.values import meta_like
 from toolkit.errors import UnsupportedModelError
 
-_BUILD_IT = (
+_BUILD_ADVICE = (
     "Build the model with its own code or a newer transformers, under `with torch.device('meta')`, "
     "and pass that instead of the config"
 )
@@ -33,10 +33,10 @@ _BUILD_IT = (
 
 def build_without_memory(build: Callable[..., Module], *arguments: object) -> Module:
     """`build(*arguments)` on the meta device, with no warnings and no change to the process."""
-    return MetaSandbox().run(lambda: _with_tensors_of_its_own(build(*arguments)))
+    return MetaSandbox().run(lambda: _with_own_tensors(build(*arguments)))
 
 
-def _with_tensors_of_its_own(model: Module) -> Module:
+def _with_own_tensors(model: Module) -> Module:
     """A constructor may take a buffer from a cache. That tensor will become real, and the model's must not."""
 
     @functools.cache
@@ -64,9 +64,9 @@ def model_from_config(values: Values, dtype: torch.dtype | None = None, attentio
 
     library = f"transformers {transformers.__version__}"
     class_name = named_class(values)
-    model_type = _as_spelt_in(transformers.CONFIG_MAPPING.keys(), values["model_type"])
+    model_type = _match_spelling(transformers.CONFIG_MAPPING.keys(), values["model_type"])
     if model_type not in transformers.CONFIG_MAPPING:
-        raise UnsupportedModelError(f"{library} has no model_type {model_type!r}. {_BUILD_IT}")
+        raise UnsupportedModelError(f"{library} has no model_type {model_type!r}. {_BUILD_ADVICE}")
     kept = {key: value for key, value in values.items() if key not in ("quantization_config", "auto_map")}
 
     def build(config_class: "type[transformers.PreTrainedConfig]", constructor: Callable[..., Module]) -> Module:
@@ -81,10 +81,14 @@ def model_from_config(values: Values, dtype: torch.dtype | None = None, attentio
     with explained(f"build a {values['model_type']} model from this config", "Pass a live model instead"):
         constructor: Callable[..., Module] | None = build_default_class
         if class_name is not None:
-            spelling = class_name if hasattr(transformers, class_name) else _as_spelt_in(dir(transformers), class_name)
+            spelling = (
+                class_name if hasattr(transformers, class_name) else _match_spelling(dir(transformers), class_name)
+            )
             constructor = constructor_of(getattr(transformers, spelling, None))
         if constructor is None:
-            raise UnsupportedModelError(f"{library} has no model {class_name!r}, which the config names. {_BUILD_IT}")
+            raise UnsupportedModelError(
+                f"{library} has no model {class_name!r}, which the config names. {_BUILD_ADVICE}"
+            )
         model = build_without_memory(build, transformers.CONFIG_MAPPING[model_type], constructor)
     _warn_of_unread_keys(kept, model.config, model)
     return model
@@ -105,13 +109,23 @@ def _warn_of_unread_keys(values: Values, config: object, model: Module) -> None:
     aliases = getattr(config, "attribute_map", {})
     given = {aliases.get(key, key) for key in values}
     absent = {key: _if_size(key, vars(config).get(key)) for key in declared if key not in given}
-    undeclared = {key: value for key, value in values.items() if key not in declared and key not in aliases}
+    known = {*declared, *aliases, *aliases.values(), *vars(type(config))}
+    undeclared = {key: value for key, value in values.items() if key not in known}
     keys = unread.suspects(undeclared, absent, has_defaults=any(absent.values()))
-    if keys:  # transformers also reads some keys that no class declares, such as older names
-        modules = {type(part).__module__ for part in (config, *model.modules())}
-        code = "".join(inspect.getsource(sys.modules[name]) for name in modules if name.startswith("transformers."))
-        used = {name for match in re.findall(r'config\.(\w+)|(?:pop\(|get\(|config, )"(\w+)"', code) for name in match}
-        unread.report(model_type, [key for key in keys if key not in used and key not in vars(type(config))], absent)
+    if keys:
+        used = _keys_in_code(config, model)
+        unread.report(model_type, [key for key in keys if key not in used], absent)
+
+
+def _keys_in_code(config: object, model: Module) -> set[str]:
+    """transformers also uses keys that no class declares: older names, derived sizes, and some that layers look up."""
+    used: set[str] = set()
+    for name in {type(part).__module__ for part in (config, *model.modules())}:
+        if name.startswith("transformers."):
+            owner = "(?:self|config)" if name == type(config).__module__ else "config"
+            lookup = rf'(?:{owner}\.|{owner}, "|pop\("|get\(")(\w+)'
+            used.update(re.findall(lookup, inspect.getsource(sys.modules[name])))
+    return used
 
 
 def _if_size(key: str, value: object) -> object:
@@ -119,7 +133,7 @@ def _if_size(key: str, value: object) -> object:
     return value if type(first) is int and unread.SIZE_NAME.search(key) else None
 
 
-def _as_spelt_in(names: Collection[str], name: str) -> str:
+def _match_spelling(names: Collection[str], name: str) -> str:
     """`name` as `names` spells it. Early Llama checkpoints say LLaMAForCausalLM, and Kimi's omit an underscore."""
     if name in names:
         return name

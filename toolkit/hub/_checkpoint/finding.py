@@ -13,6 +13,7 @@ from toolkit.hub._formats import DISTRIBUTED_METADATA, SUFFIXES, is_index_name, 
 from toolkit.hub._index import check_index_size, read_index
 from toolkit.hub._paths import StrPath, contained_name, relative_name
 from toolkit.hub._sources import Access, Source, open_source
+from toolkit.hub._sources.url_prefix import UrlPrefix
 
 # In order of preference. An index may carry a variant, as in `model.safetensors.index.fp16.json`.
 _KINDS_OF_FILE = [
@@ -134,11 +135,21 @@ def rivals_in(source: Source, entry: str) -> list[str]:
 def _checkpoint_at(source: Source, entry: str) -> Checkpoint:
     """The checkpoint that an index or a file stands for, with all of its files from one save."""
     checkpoint = _read_entry(source, entry)
-    source.pin([entry, *map(checkpoint.name_of, checkpoint.shards)])
-    if checkpoint.index is not None and not source.cached(entry):  # the cached index was of an earlier save
-        checkpoint = _read_entry(source, entry)
-        source.pin([entry, *map(checkpoint.name_of, checkpoint.shards)])
+    if isinstance(source, UrlPrefix):
+        files = _all_files(checkpoint)
+        source.pin(files)
+        if len(files) > 1 and not source.cached(entry):  # the index that was read is of an earlier save
+            checkpoint = _read_entry(source, entry)
+            source.pin(_all_files(checkpoint))
     return checkpoint
+
+
+def _all_files(checkpoint: Checkpoint) -> list[str]:
+    """The names in the source of a checkpoint's index or first file, and then of the others."""
+    shards = [shard.name for shard in checkpoint.shards]
+    if checkpoint.is_one_file and shards[0].endswith(DISTRIBUTED_METADATA):
+        shards += getattr(checkpoint.open(checkpoint.shards[0]), "data_files", [])
+    return list(dict.fromkeys([*checkpoint.entries, *(posixpath.join(checkpoint.folder, name) for name in shards)]))
 
 
 def _read_entry(source: Source, entry: str) -> Checkpoint:

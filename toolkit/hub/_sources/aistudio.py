@@ -4,9 +4,10 @@ import contextlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import quote
 
+from toolkit._base.json import JsonObject
 from toolkit._base.text import printable
 from toolkit.errors import (
     CorruptFileError,
@@ -24,8 +25,6 @@ from toolkit.hub._transfer.failures import clean_token, network_errors, status_e
 from toolkit.hub._transfer.lock import hold
 from toolkit.hub._transfer.retry import retry
 
-_FileInfo: TypeAlias = dict[str, Any]  # the server's JSON
-
 
 class AiStudioRepo(Source):
     def __init__(self, repo: str, revision: str, access: Access) -> None:
@@ -40,7 +39,7 @@ class AiStudioRepo(Source):
         self._revision = revision
         self._token = clean_token(access.token) if isinstance(access.token, str) else None
         self._server_failed = False
-        self._files: dict[str, _FileInfo | None] = {}  # as the server describes them; None if there is none
+        self._files: dict[str, JsonObject | None] = {}  # as the server describes them; None if there is none
         self.offline = access.offline
         self.label = printable(f"AI Studio's {repo}" + ("" if revision == "master" else f" at {revision}"))
         # The SDK's own folder for the repo. It keeps one copy of each name, so other revisions get their own.
@@ -88,7 +87,7 @@ class AiStudioRepo(Source):
         file = self._files.get(name)
         return int(file["size"]) if file else None
 
-    def _stat(self, name: str) -> _FileInfo | None:
+    def _stat(self, name: str) -> JsonObject | None:
         self.require_network([name])
         if name not in self._files:
             retry(lambda: self._request_info(name))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urljoin, urlsplit
 
 from toolkit._backends import hub_client as huggingface
+from toolkit._base.json import JsonObject
 from toolkit._base.text import printable
 from toolkit.errors import AccessDeniedError, MissingFileError, UnreachableError
 from toolkit.hub._transfer.failures import clean_token, network_errors, redact, status_error
@@ -82,7 +83,7 @@ class HubClient:
         with self._as_hub_json():
             commit = _if_hash(info["sha"]) or ""
             for entry in (info.get("siblings") or ()) if commit else ():
-                self._note(commit, entry["rfilename"], entry)
+                self._remember(commit, entry["rfilename"], entry)
         if not commit:
             raise _not_a_hub(self.label)
         return commit
@@ -101,7 +102,7 @@ class HubClient:
                 for entry in page:
                     if entry["type"] == "file":
                         names.append(entry["path"])
-                        self._note(commit, entry["path"], entry)
+                        self._remember(commit, entry["path"], entry)
             if url is not None and only_if_short:
                 return []
         if url is not None:  # the pages go round in a circle
@@ -134,7 +135,7 @@ class HubClient:
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
             raise _not_a_hub(self.label_of("the list of files")) from None
 
-    def _note(self, commit: str, name: str, entry: Mapping[str, Any]) -> None:
+    def _remember(self, commit: str, name: str, entry: JsonObject) -> None:
         """Remember a file from either route. An LFS file's own hash in Git is that of its pointer."""
         details = entry.get("lfs") or entry
         digest = _if_hash(details.get("sha256") or details.get("blobId") or details.get("oid"))

@@ -50,7 +50,7 @@ class UrlPrefix(Source):
         return None
 
     def pin(self, names: Sequence[str]) -> None:
-        if self.offline or len(set(names)) == 1:
+        if self.offline or len(names) == 1:
             return
         entries = {name: self._entry(name) for name in names if name not in self._pinned}
         is_complete = not self._pinned and all(entry.cached() for entry in entries.values())

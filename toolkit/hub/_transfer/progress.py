@@ -19,7 +19,7 @@ class Progress:
         self._done: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._bar: Any = None
+        self._bar: Any = None  # a tqdm, which is imported on first use
 
     def report(self, name: str, done: int, size: int | None) -> None:
         """Takes a position and not a step, so that a download that starts again is not counted twice."""
