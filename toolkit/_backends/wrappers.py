@@ -20,6 +20,8 @@ CHECKPOINTED = "_checkpoint_wrapped_module"
 FSDP1_SHARDED = "_fsdp_wrapped_module"
 DATA_PARALLEL = "module"
 WRAPPER_KEYS = frozenset({COMPILED, CHECKPOINTED, FSDP1_SHARDED, DATA_PARALLEL})
+TRAINED = "_trained_model"  # in a `Workload`, which adds nothing to names either, but is never left out
+TRANSPARENT_KEYS = WRAPPER_KEYS | {TRAINED}
 
 # Any model may call a child "module", so that key marks a wrapper only in these classes.
 _DATA_PARALLEL_CLASSES = (
@@ -33,7 +35,7 @@ def is_wrapper(module: Module, key: str) -> bool:
     """Whether `module` only wraps its child `key`, and so adds nothing to the names of the bare model."""
     if key == DATA_PARALLEL:
         return any(is_instance(module, library, name) for library, name in _DATA_PARALLEL_CLASSES)
-    return key in WRAPPER_KEYS
+    return key in TRANSPARENT_KEYS
 
 
 def unwrapped(module: Module, through: Collection[str] = WRAPPER_KEYS) -> Module:

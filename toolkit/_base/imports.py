@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 if TYPE_CHECKING:
     import torch
+    from transformers import Trainer
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -30,6 +31,10 @@ def is_dtensor(value: object) -> bool:
 
 def is_config(value: object) -> bool:
     return is_instance(value, "transformers.configuration_utils", "PretrainedConfig")
+
+
+def is_trainer(value: object) -> TypeGuard[Trainer]:
+    return is_instance(value, "transformers.trainer", "Trainer")
 
 
 def transformers_in(outermost: torch.nn.Module) -> Iterator[Any]:

@@ -8,13 +8,23 @@ from toolkit import memory
 from toolkit._base.text import Table, format_bytes
 from toolkit._cli.building import building_a_model
 from toolkit._cli.common import Answer, add_model_arguments, config_path
+from toolkit._runs.spec import CHOICES
 from toolkit.errors import ToolkitError
 
 SUMMARY = "whether training fits on a device, and the largest batch that does"
 
 # Any of these flags asks for one run. The others describe the machine or the data, and apply to every usual recipe.
-_RECIPE_FLAGS = ("batch_size", "precision", "optimizer", "recompute", "lora", "quantize", "sharding")
-_OTHER_FLAGS = ("accumulation", "loss", "attn_implementation", "devices", "device", "capacity")
+_RECIPE_FLAGS = ("batch_size", "precision", "optimizer", "recompute", "lora", "quantize", "sharding", "offload", "args")
+_OTHER_FLAGS = (
+    "dtype",
+    "adapter_dtype",
+    "accumulation",
+    "loss",
+    "attn_implementation",
+    "devices",
+    "device",
+    "capacity",
+)
 
 _CHECKPOINTED = {"recompute": "full"}
 _LORA = _CHECKPOINTED | {"precision": "bf16-true", "lora": 16}
@@ -34,22 +44,32 @@ _SHARDED_RECIPES: dict[str, dict[str, Any]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--seq-len", type=int, required=True, metavar="N", help="tokens in a sequence")
+    parser.add_argument(
+        "--seq-len", type=int, metavar="N", help="tokens in a sequence; by default max_length in --args"
+    )
     parser.add_argument("--device", help="cuda (the default), cpu, or a name such as 'RTX 4090'")
     parser.add_argument("--capacity", metavar="SIZE", help="the device's memory, such as 24GiB")
     parser.add_argument("--devices", type=int, metavar="N", help="how many devices share the run")
     parser.add_argument("--accumulation", type=int, metavar="N", help="micro-batches in a step")
-    parser.add_argument("--loss", choices=["full", "chunked"], help="a chunked loss never holds all the logits")
-    parser.add_argument("--attn-implementation", choices=["eager", "sdpa", "flash_attention_2"])
+    parser.add_argument("--loss", choices=_choices("loss"), help="a chunked or tiled loss never holds all the logits")
+    parser.add_argument("--dtype", choices=_choices("dtype"), help="of the stored weights")
+    parser.add_argument("--adapter-dtype", choices=_choices("adapter_dtype"))
+    parser.add_argument("--attn-implementation", choices=_choices("attn_implementation"))
 
     recipe = parser.add_argument_group("recipe", "With none of these, the usual recipes are compared.")
     recipe.add_argument("--batch-size", type=int, metavar="N", help="sequences in one device's micro-batch")
-    recipe.add_argument("--precision", choices=["bf16-mixed", "16-mixed", "bf16-true", "32-true"])
-    recipe.add_argument("--optimizer", choices=["adamw", "adamw_foreach", "adamw_8bit", "adafactor", "sgd"])
-    recipe.add_argument("--recompute", choices=["full"], help="checkpoint every layer")
+    recipe.add_argument("--precision", choices=_choices("precision"))
+    recipe.add_argument("--optimizer", choices=_choices("optimizer"))
+    recipe.add_argument("--recompute", choices=_choices("recompute"), help="checkpoint every layer")
     recipe.add_argument("--lora", type=int, metavar="RANK", help="train adapters on all linear layers")
-    recipe.add_argument("--quantize", choices=["nf4", "int8"], help="the format of the frozen weights")
-    recipe.add_argument("--sharding", choices=["ddp", "fsdp", "zero1", "zero2", "zero3"])
+    recipe.add_argument("--quantize", choices=_choices("quantize"), help="the format of the frozen weights")
+    recipe.add_argument("--sharding", choices=_choices("sharding"))
+    recipe.add_argument("--offload", choices=_choices("offload"), help="what to keep in the host's memory")
+    recipe.add_argument("--args", nargs="+", metavar="FILE", help="a trl YAML, an accelerate YAML, a DeepSpeed JSON")
+
+
+def _choices(name: str) -> list[str]:
+    return [choice for choice in CHOICES[name] if choice is not None]
 
 
 class _Plan(NamedTuple):
@@ -61,6 +81,8 @@ class _Plan(NamedTuple):
 
 
 def run(args: argparse.Namespace) -> Answer:
+    if args.seq_len is None and args.args is None:
+        raise ValueError("--seq-len is required, unless a file in --args has max_length")
     config = config_path(args)
     flags = {name: getattr(args, name) for name in (*_RECIPE_FLAGS, *_OTHER_FLAGS)}
     setup = {name: value for name, value in flags.items() if value is not None}
@@ -72,15 +94,14 @@ def run(args: argparse.Namespace) -> Answer:
 
 
 def _plan(config: str, seq_len: int, setup: dict[str, Any]) -> _Plan:
-    setup = dict(setup)
-    batch_size = setup.pop("batch_size", 1)
     with building_a_model("toolkit.memory.estimate_memory"):
-        estimate = memory.estimate_memory(config, seq_len, batch_size=batch_size, **setup)
-        if estimate.capacity is None:
+        estimate = memory.estimate_memory(config, seq_len, **setup)
+        if estimate.fits is None:
             return _Plan(estimate, None)
-        if batch_size == 1 and not estimate.fits:
+        if estimate.setup["batch_size"] == 1 and not estimate.fits:
             return _Plan(estimate, 0)
-        return _Plan(estimate, memory.largest_batch(config, seq_len, **setup))
+        at_any_size = {name: value for name, value in setup.items() if name != "batch_size"}
+        return _Plan(estimate, memory.largest_batch(config, seq_len, **at_any_size))
 
 
 def _compare_recipes(config: str, seq_len: int, shared: dict[str, Any]) -> Answer:

@@ -23,6 +23,7 @@ Formula = Callable[..., int]
 
 # The operators whose first argument is added to the matmul of the next two.
 ADDED_MATMULS = {f"aten.{name}{suffix}" for name in ("addmm", "baddbmm", "addmv", "addbmm") for suffix in ("", "_")}
+ADDED_MATMULS.add("toolkit.added_matmul")
 BATCHED_MATMULS = {"aten.bmm", "aten.baddbmm"}
 
 

@@ -146,6 +146,10 @@ _MEMORY = {
     "v5p": 95 * _GIB,  # [M]
     "v6e": 32 * _GIB,  # cloud.google.com/tpu/docs/v6e
 }
+# The driver keeps some MiB for itself. These follow from the totals in torch's out-of-memory messages: 14.56 GiB on a
+# T4, 22.03 on an L4, 23.64 on an RTX 4090 and 79.25 on an A100. Other cards are taken to lose what the L4 does,
+# or above 32 GiB what the A100 does.
+_RESERVED = {_MEMORY["t4"]: 450, _MEMORY["4090"]: 356}
 
 # Words that make it a different device: a slice of one, or a faster or slower edition.
 _OTHER_EDITIONS = {"mig", "grid", "ti", "d", "laptop", "mobile", "xeon"}
@@ -167,12 +171,12 @@ _Row = TypeVar("_Row")
 
 def recorded_peaks(name: str) -> Peaks | None:
     """The peaks on record for a device's name, however a driver or a person spells it."""
-    return _look_up(_PEAKS, name)
+    return look_up(_PEAKS, name)
 
 
 def capacity_of(name: str) -> int | None:
-    """A device's memory in bytes. None if the name is unknown, or leaves the size open, as a bare "A100" does."""
-    mebibytes = _look_up(_MEMORY, name)
+    """The bytes that torch can use. None if the name is unknown, or leaves the size open, as a bare "A100" does."""
+    mebibytes = look_up(_MEMORY, name)
     if mebibytes is None:
         return None
     # A name may state a size that is not the one on record, as that of a rebuilt "RTX 4090 48GB" does.
@@ -180,10 +184,11 @@ def capacity_of(name: str) -> int | None:
     stated = [int(word.removesuffix("gb")) for word in words if re.fullmatch(r"\d+gb", word)]
     if "gh200" not in words and not all(math.isclose(size * _GIB, mebibytes, rel_tol=0.1) for size in stated):
         return None
-    return mebibytes * 2**20
+    return (mebibytes - _RESERVED.get(mebibytes, 768 if mebibytes > 32 * _GIB else 475)) * 2**20
 
 
-def _look_up(table: dict[str, _Row], name: str) -> _Row | None:
+def look_up(table: dict[str, _Row], name: str) -> _Row | None:
+    """The first row whose key has only words that the device's name has."""
     words = _words_of(name)
     is_other_v4 = "v4" in words[1:] and "tpu" not in words  # CPUs have versions too
     if is_other_v4 or any(word in _OTHER_EDITIONS or _VIRTUAL_GPU.fullmatch(word) for word in words):

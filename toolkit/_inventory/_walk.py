@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import fsdp
 from toolkit._backends.torch.nn import own_buffers, own_children, own_parameters, quick_storage_id
-from toolkit._backends.wrappers import WRAPPER_KEYS, is_wrapper
+from toolkit._backends.wrappers import TRANSPARENT_KEYS, is_wrapper
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.imports import is_module, is_tensor
 from toolkit._inventory import _packing
@@ -100,7 +100,7 @@ class _Walk:
         for key, child in children.items():
             if child is None or child in self._ancestors:
                 continue
-            only_wraps = key in WRAPPER_KEYS and is_wrapper(module, key)  # the first test saves most children a call
+            only_wraps = key in TRANSPARENT_KEYS and is_wrapper(module, key)  # the first test saves most calls
             child_prefix = prefix if only_wraps else f"{prefix}{key}."
             if is_experts(key, child) and not self._in_experts:
                 self._visit_experts(child, child_prefix)

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
+
+Stage: TypeAlias = Literal["generation", "reference", "forward", "backward", "evaluation"]
+"""A part of a step. "reference" is the forward pass of a model other than the one that is trained."""
 
 
 class TensorSpec(NamedTuple):
@@ -23,11 +26,14 @@ class Weights(NamedTuple):
     """A whole model's weights, in bytes. "Layers" are those in its stacks, such as a decoder's blocks."""
 
     total: int  # of the parameters
+    stored: int  # the same, before FSDP's mixed precision casts them for the passes
     quantised: int  # the part of `total` that is packed
     buffers: int
     by_layer: Mapping[str, int]
     in_layers: int  # which counts once a parameter that several layers have
     largest_in_layers: int  # one parameter
     largest_outside_layers: int
+    untied_tables: int  # the input embedding, if the head is another matrix of that size; or else 0
+    embedding_shapes: tuple[tuple[int, ...], ...]
     trainable_elements: int
     hidden_size: int | None

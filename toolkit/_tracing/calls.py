@@ -14,6 +14,11 @@ class Call(NamedTuple):
     kwargs: Kwargs
 
 
+class Evaluation(NamedTuple):
+    call: Call  # its largest batch
+    batches: float  # how many of those the whole set makes
+
+
 def as_call(inputs: object) -> Call:
     """The call that a user means by a tensor, a tuple of arguments or a dict of keyword arguments."""
     if isinstance(inputs, Call):

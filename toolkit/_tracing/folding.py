@@ -6,14 +6,15 @@ of window, or frozen and trained layers are told apart with no knowledge of any 
 stack, the first that is trained and the last of each structure stay themselves, since tensors that all layers use
 begin or end their lives there.
 
-**Skip.** The model runs its own loop over its layers. The first call of a shared module runs. Each later one only hands
-its input on, through a node of its own, so that autograd still visits every place in order.
+**Skip.** The model runs its own loop over its layers. In each pass, the first call of a shared module runs. Each later
+one only hands its input on, through a node of its own, so that autograd still visits every place in order.
 
 **Repeat.** Afterwards, each skipped call is given the records of the call that ran.
 
 Anything that shows that a skipped layer would have done something else raises `CannotFoldError`, and the step is then
 traced again with every layer: the layer reads its index, or gets other arguments, or leaves a value on itself; the
-model uses a by-product such as attention weights, or calls a layer twice; or the repeated allocations do not balance.
+model uses a by-product such as attention weights, or calls some layers more often than others; or
+ the repeated allocations do not balance.
 """
 
 import functools
@@ -36,7 +37,7 @@ from toolkit._backends.torch.nn import forward_hooks, own_children
 from toolkit._backends.wrappers import modules_by_prefix
 from toolkit._base.imports import is_config
 from toolkit._inventory.stacks import layout, stacks_in, structure
-from toolkit._runs.sizes import TensorSpec
+from toolkit._runs.sizes import Stage, TensorSpec
 from toolkit._tracing.allocations import Change, Event
 from toolkit._tracing.isolation.values import forget
 from toolkit._tracing.trace import OpRecord, Segment
@@ -58,6 +59,18 @@ class _Unavailable:
         raise CannotFoldError("the model uses a value that differs among identical layers")
 
     __eq__ = __hash__ = __bool__ = __str__ = __format__ = _refuse  # any other use fails by itself
+
+
+class _Index(_Unavailable):
+    """The indices of the layers that share a module. `if self.index == 0` has an answer as long as they all agree."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: list[object]) -> None:
+        self._values = values
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return self._refuse() if other in self._values else False
 
 
 # Share
@@ -85,7 +98,7 @@ def _share(stack: Module, layers: dict[str, Module]) -> set[Module]:
     attributes = {layer: _attributes(layer) for layer in layers.values()}
     indices = _indices_among(list(attributes.values()))
     kinds: dict[Module, object] = {}
-    shared = set()
+    shared: dict[Module, list[Module]] = {}  # each with the layers that it stands for
     for name, layer in layers.items():
         settings = {key: value for key, value in attributes[layer].items() if key not in indices}, forward_hooks(layer)
         same = next((other for other, its_settings in kinds.items() if _is_same(settings, its_settings)), None)
@@ -93,14 +106,15 @@ def _share(stack: Module, layers: dict[str, Module]) -> set[Module]:
             kinds[layer] = settings
         else:
             setattr(stack, name, same)
-            shared.add(same)
-    for layer in shared:
+            shared.setdefault(same, [same]).append(layer)
+    for layer, places in shared.items():
         modules = list(layer.modules())
         for position, name in indices:
-            vars(modules[position])[name] = _Unavailable()  # most layers know their index, but few act on it
+            # Most layers know their index, but few act on it.
+            vars(modules[position])[name] = _Index([attributes[other].get((position, name)) for other in places])
         for tensor in (*layer.buffers(), *(value for value in attributes[layer].values() if isinstance(value, Tensor))):
             forget(tensor)
-    return shared
+    return set(shared)
 
 
 def _attributes(layer: Module) -> _Attributes:
@@ -198,7 +212,7 @@ class LayerSkipper:
         self._call_counts: Counter[Module] = Counter()
         self._examples: dict[Module, _Example] = {}
         self._running: LayerPass | None = None
-        self._in_backward = False
+        self.in_backward = False
         # Tensors are known by weak references, so that watching does not keep them in memory.
         self._last_outputs = WeakIdKeyDictionary()  # the position of each output of the layer that returned last
         self._identities = WeakIdKeyDictionary()
@@ -207,10 +221,9 @@ class LayerSkipper:
         for layer in self._names:
             object.__setattr__(layer, "__class__", subclasses[type(layer)])
 
-    def begin_backward(self) -> None:
-        self._in_backward = True
-        if any(self._call_counts[layer] not in (0, len(self._names[layer])) for layer in self._hook_counts):
-            raise CannotFoldError("the model does not call each of its layers once")
+    def check_passes(self) -> None:
+        if any(self._call_counts[layer] % len(self._names[layer]) for layer in self._hook_counts):
+            raise CannotFoldError("the model does not call each of its layers once in a pass")
 
     def _announce(self, running: LayerPass | None) -> None:
         if running != self._running:
@@ -218,15 +231,16 @@ class LayerSkipper:
             self._listener(running)
 
     def _call(self, original: Function, layer: Module, args: Args, kwargs: Kwargs) -> object:
-        if self._in_backward:  # a recomputation
+        if self.in_backward:  # a recomputation
             return original(layer, *args, **kwargs)
         is_shared = layer in self._hook_counts
         if is_shared and (self._running or in_checkpoint() or _count_inner_hooks(layer) != self._hook_counts[layer]):
             raise CannotFoldError("a layer is called by another or in a checkpoint, or the model has just hooked it")
         if self._running:
             return original(layer, *args, **kwargs)
-        names, example = self._names[layer], self._examples.get(layer)
-        call = LayerCall(names[self._call_counts[layer] % len(names)], example and example.call)
+        place = self._call_counts[layer] % len(self._names[layer])
+        example = self._examples.get(layer) if place else None
+        call = LayerCall(self._names[layer][place], example and example.call)
         self._call_counts[layer] += 1
         self.calls.append(call)
         self._announce(LayerPass(call, backward=False))
@@ -358,7 +372,7 @@ class Recording:
     """What happened in one pass of a layer, or between layers."""
 
     layer: LayerPass | None
-    backward: bool
+    stage: Stage
     operators: list[OpRecord] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
@@ -407,4 +421,4 @@ def _segment(recording: Recording, events: Iterable[Event], repeats: Counter[Lay
         rows.append((0, size, 0) if event.block.is_gradient else (size, 0, 0))
     memory = np.array(rows, np.int64).reshape(-1, 3)
     gradient_bytes = sum(spec.nbytes for spec in gradients)
-    return Segment(name, recording.backward, name, tuple(recording.operators), memory, tuple(gradients), gradient_bytes)
+    return Segment(name, recording.stage, name, tuple(recording.operators), memory, tuple(gradients), gradient_bytes)

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import SGD, AdamW, Optimizer
 
@@ -21,8 +23,9 @@ from toolkit._backends.torch.dispatch import (
     tensors_in,
     tree_leaves,
 )
+from toolkit._runs.sharding import Strategy
 from toolkit._runs.sizes import TensorSpec
-from toolkit._runs.spec import OptimizerFactory, RunSpec
+from toolkit._runs.spec import RunSpec
 from toolkit._tracing.allocations import Allocations, Change
 from toolkit._tracing.failures import explained
 from toolkit._tracing.isolation.copies import Copier
@@ -32,23 +35,28 @@ from toolkit.errors import UnsupportedModelError
 _ADVICE = "Pass a function that takes a list of parameters and returns a torch optimizer over those"
 
 
-class OptimizerMemory(NamedTuple):
+class OptimizerTrace(NamedTuple):
     state: int
     temporaries: int  # the most that a step adds
 
 
-class _AdamW8bit(Optimizer):
-    """The state of bitsandbytes' AdamW8bit (bitsandbytes/optim/optimizer.py), whose step is in place."""
+class _Bitsandbytes(Optimizer):
+    """The state of one of bitsandbytes' optimizers (bitsandbytes/optim/optimizer.py), whose step is in place.
+
+    `name` is `Trainer`'s for it, or its class's. `embeddings` keep float32 moments, as `Trainer` arranges.
+    """
 
     SMALLEST = 4096  # a parameter with fewer elements keeps float32 moments
     BLOCK = 256  # elements that share one float32 scale
 
-    def __init__(self, parameters: list[Parameter]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], name: str, embeddings: Collection[Tensor] = ()) -> None:
         super().__init__(parameters, {})
-        for parameter in parameters:
+        moments = 3 if "ademamix" in name else 2 if re.search("adam|lamb", name) else 1
+        for parameter in self.param_groups[0]["params"]:
             count = parameter.numel()
-            size = 4 * count if count < self.SMALLEST else count + 4 * math.ceil(count / self.BLOCK)
-            self.state[parameter]["moments"] = torch.empty(2, size, dtype=torch.uint8)
+            is_8bit = "8bit" in name and count >= self.SMALLEST and parameter not in embeddings
+            size = count + 4 * math.ceil(count / self.BLOCK) if is_8bit else 4 * count
+            self.state[parameter]["moments"] = torch.empty(moments, size, dtype=torch.uint8)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         pass
@@ -61,10 +69,9 @@ def _adafactor(parameters: list[Parameter]) -> Optimizer:
     return Adafactor(parameters, lr=1e-3, scale_parameter=False, relative_step=False)
 
 
-_BY_NAME: dict[str, OptimizerFactory] = {
+_BY_NAME: dict[str, Callable[[list[Parameter]], Optimizer]] = {
     "adamw": lambda parameters: AdamW(parameters, fused=True),
     "adamw_foreach": lambda parameters: AdamW(parameters, foreach=True),
-    "adamw_8bit": _AdamW8bit,
     "adafactor": _adafactor,
     "sgd": SGD,
 }
@@ -97,71 +104,117 @@ class _Recorder(DispatchMode):
         return [event.sign * event.block.size * event.block.copies for event in events if isinstance(event, Change)]
 
 
-def trace_optimizer(run: RunSpec, trained: Sequence[TensorSpec]) -> OptimizerMemory:
-    """`trained` has the shape and dtype of each parameter that the optimizer updates."""
+class _Kind(NamedTuple):
+    spec: TensorSpec  # of what this device updates
+    whole_shape: tuple[int, ...] | None  # of the parameter that it is a shard of; None for DeepSpeed's flat one
+    is_embedding: bool
+
+
+def trace_optimizer(strategy: Strategy) -> OptimizerTrace:
+    run, sandbox = strategy.run, FakeSandbox()
     # A user's function may treat parameters by their position, or keep its state elsewhere, so it gets them all.
-    kinds = [(spec, 1) for spec in trained] if callable(run.optimizer) else list(Counter(trained).items())
-    make = run.optimizer if callable(run.optimizer) else _BY_NAME[run.optimizer]
+    kinds = [(kind, 1) for kind in _kinds(strategy)] if callable(run.optimizer) else Counter(_kinds(strategy)).items()
     if run.optimizer == "adafactor":
         import transformers.optimization  # noqa: F401 (outside the sandbox, where it could not make real tensors)
-    sandbox = FakeSandbox()
 
-    def work() -> OptimizerMemory:
-        parameters = [Parameter(sandbox.empty(spec.shape, getattr(torch, spec.dtype))) for spec, _ in kinds]
+    def work() -> OptimizerTrace:
+        parameters = {
+            Parameter(sandbox.empty(kind.spec.shape, getattr(torch, kind.spec.dtype))): kind for kind, _ in kinds
+        }
         for parameter in parameters:
             parameter.grad = torch.empty_like(parameter)
         with _Recorder() as recorder:
-            optimizer = _over(parameters, make(parameters), run)
-            if run.device.is_cuda:
-                _use_cuda_defaults(optimizer)
-            optimizer.step()  # the first step makes the state
-            for parameter, (_, copies) in zip(parameters, kinds, strict=True):
-                recorder.set_copies(optimizer.state.get(parameter), copies)
+            optimizers = _make(run, parameters)
+            for optimizer in optimizers:
+                _prepare(optimizer, run)
+                optimizer.step()  # the first step makes the state
+                for parameter, (_, copies) in zip(parameters, kinds, strict=True):
+                    recorder.set_copies(optimizer.state.get(parameter), copies)
             state = sum(recorder.take_changes())
-            optimizer.step()
-            return OptimizerMemory(state, max(itertools.accumulate(recorder.take_changes(), initial=0)))
+            for optimizer in optimizers:
+                optimizer.step()
+            return OptimizerTrace(state, max(itertools.accumulate(recorder.take_changes(), initial=0)))
 
     with explained("step the optimizer", _ADVICE):
         return sandbox.run(work)
 
 
-def _over(parameters: list[Parameter], optimizer: Optimizer, run: RunSpec) -> Optimizer:
-    """The optimizer; or if the user's function ignored `parameters` and took its model's own, a copy that has ours.
+def _kinds(strategy: Strategy) -> Iterator[_Kind]:
+    if strategy.run.uses_deepspeed:
+        yield _Kind(strategy.optimized()[0], None, False)
+        return
+    embeddings = Counter(strategy.sizes.embedding_shapes)  # an untied head has the same shape, and comes later
+    for spec, whole in zip(strategy.optimized(), strategy.trained, strict=True):
+        embeddings[whole.shape] -= 1
+        yield _Kind(spec, whole.shape, embeddings[whole.shape] >= 0)
 
-    `lambda _: model.configure_optimizers()` does so. The original is never stepped, since it may be in use.
-    """
-    if not isinstance(optimizer, Optimizer):
-        raise UnsupportedModelError(f"the optimizer function returned a {type(optimizer).__name__}. {_ADVICE}")
-    held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    if not set(parameters).isdisjoint(held):
-        return optimizer
+
+def _make(run: RunSpec, parameters: dict[Parameter, _Kind]) -> list[Optimizer]:
+    if not callable(run.optimizer):
+        if run.optimizer in _BY_NAME:
+            return [_BY_NAME[run.optimizer](list(parameters))]
+        embeddings = {parameter for parameter, kind in parameters.items() if kind.is_embedding}
+        return [_Bitsandbytes(list(parameters), run.optimizer, embeddings)]
+    made = run.optimizer(list(parameters))
     unmatched = defaultdict(list)
-    for parameter in parameters:
-        unmatched[parameter.shape].append(parameter)
+    for parameter, kind in parameters.items():
+        unmatched[kind.whole_shape].append(parameter)
+    optimizers = []
+    for optimizer in made if isinstance(made, list | tuple) else [made]:
+        if not isinstance(optimizer, Optimizer):
+            raise UnsupportedModelError(f"the optimizer function returned a {type(optimizer).__name__}. {_ADVICE}")
+        if parameters.keys().isdisjoint(_held_by(optimizer)):
+            optimizer = _copy_over(unmatched, optimizer, run)
+        if type(optimizer).__module__.startswith("bitsandbytes."):
+            name = f"{type(optimizer).__name__.lower()} {vars(optimizer)['args'].optim_bits}bit"
+            optimizer = _Bitsandbytes([held for held in _held_by(optimizer) if held in parameters], name)
+        optimizers.append(optimizer)
+    return optimizers
+
+
+def _held_by(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _copy_over(
+    unmatched: dict[tuple[int, ...] | None, list[Parameter]], optimizer: Optimizer, run: RunSpec
+) -> Optimizer:
+    """A copy of an optimizer over a model's own parameters, which has ours of the same shapes in their places.
+
+    A trainer makes such an optimizer, and so does `lambda _: model.configure_optimizers()`. The original is never
+    stepped, since it may be in use.
+    """
+    ours = {}
     with modes_suspended():
-        ours = {id(real): unmatched[real.shape].pop() for real in held if real.requires_grad and unmatched[real.shape]}
-    if not ours or run.lora is not None or (run.devices > 1 and run.sharding != "ddp"):
+        for real in _held_by(optimizer):
+            candidates = unmatched[None] or unmatched[tuple(real.shape)]
+            if real.requires_grad and candidates:
+                ours[id(real)] = candidates.pop(0)
+    if not ours or run.lora is not None:
         raise UnsupportedModelError(
             "the optimizer function ignores the parameters that it is given, and those that it takes instead are not "
             f"the ones that this run would train. {_ADVICE}"
         )
-    # The rest have no gradient, and are passed over. Tensors of the state, if it has one already, count as new.
+    # The rest have no gradient, and are passed over.
     idle = Parameter(torch.empty(()))
     copy = Copier(
         lambda tensor: ours.get(id(tensor), idle) if isinstance(tensor, Parameter) else torch.ones_like(tensor)
     )
     twin: Optimizer = object.__new__(type(optimizer))
     # A scheduler replaces `step` on the instance, with a function that steps the original.
-    vars(twin).update(
-        copy({name: value for name, value in vars(optimizer).items() if name != "step" and "hook" not in name})
-    )
+    kept = {name: value for name, value in vars(optimizer).items() if name != "step" and "hook" not in name}
+    if optimizer.state and type(optimizer) is not torch.optim.Adagrad:  # which alone makes its state at once
+        kept["state"] = defaultdict(dict)
+    vars(twin).update(copy(kept))
     vars(twin).update({name: type(value)() for name, value in vars(optimizer).items() if name.endswith("hooks")})
     return twin
 
 
-def _use_cuda_defaults(optimizer: Optimizer) -> None:
-    """torch/optim/optimizer.py: left to choose, torch's optimizers loop on a CPU and use `foreach` on a GPU."""
-    if isinstance(optimizer, torch.optim.Adafactor):  # it loops everywhere, to save memory
+def _prepare(optimizer: Optimizer, run: RunSpec) -> None:
+    if callable(getattr(optimizer, "train", None)):  # a schedule-free one has modes
+        optimizer.train()  # type: ignore[attr-defined]
+    # torch/optim/optimizer.py: left to choose, torch's optimizers use `foreach` on a GPU. Adafactor loops everywhere.
+    if not run.device.is_cuda or isinstance(optimizer, torch.optim.Adafactor):
         return
     for group in optimizer.param_groups:
         if group.get("foreach", False) is None and not group.get("fused"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from toolkit._costs.counter import UNKNOWN_KERNEL, Matmul, MatmulCounter
 from toolkit._costs.experts import moes_in
 from toolkit._costs.formulas import FORMULAS
 from toolkit._costs.parts import part_of_operator, parts_of_modules
-from toolkit._runs.sizes import TensorSpec
+from toolkit._runs.sizes import Stage, TensorSpec
 from toolkit._tracing.allocations import Allocations
 from toolkit._tracing.folding import LayerPass, LayerSkipper, Recording, unfold
 from toolkit._tracing.trace import OpRecord, Trace
@@ -43,7 +43,7 @@ class Recorder(DispatchMode):
         self._modules = [(prefix.removesuffix("."), module) for prefix, module in modules_by_prefix(model)]
         self._names = {module: name for name, module in reversed(self._modules)}
         self._allocations = Allocations()
-        self._recordings = [Recording(None, backward=False, events=self._allocations.events)]
+        self._recordings = [Recording(None, "forward", events=self._allocations.events)]
         self._matmuls: list[tuple[list[OpRecord], int, Module, Matmul]] = []  # each with the place of its record
         self._module_of_node: dict[int, Module] = {}
         self._completed: set[int] = set()
@@ -67,12 +67,24 @@ class Recorder(DispatchMode):
         self._begin_layer(None)
         self._direct_events()
 
-    def begin_backward(self) -> None:
-        self._skipper.begin_backward()
-        self._recordings.append(Recording(None, backward=True))
+    @contextlib.contextmanager
+    def stage(self, stage: Stage) -> Iterator[None]:
+        """A block that is no part of the forward pass. Generation and evaluation include all that they call."""
+        outer = self._recordings[-1].stage
+        self._begin_stage(stage if outer == "forward" else outer)
+        yield
+        self._begin_stage(outer)
+
+    def is_inside_a_model(self) -> bool:
+        return bool(self._counter.stack.calls)
+
+    def _begin_stage(self, stage: Stage) -> None:
+        self._skipper.in_backward = stage == "backward"
+        self._recordings.append(Recording(None, stage))
         self._direct_events()
 
     def finish(self) -> Trace:
+        self._skipper.check_passes()
         self._allocations.close()
         self._hooks.close()
         if self._counter.failure is not None:
@@ -98,7 +110,7 @@ class Recorder(DispatchMode):
         inputs, outputs = tensors_in((*args, *kwargs.values())), tensors_in([result])
         module = self._running_module()
         matmul = None if schema.is_view else self._counter.on_operator(schema.name, args, result)
-        is_backward = self._recordings[-1].backward
+        is_backward = self._recordings[-1].stage == "backward"
         if not is_backward:
             self._uncounted.note_operator(schema, inputs, outputs, module, has_flops=matmul is not None)
         if schema.is_view:
@@ -135,7 +147,7 @@ class Recorder(DispatchMode):
         return self._model if node is None else self._module_of_node.get(number_of(node), self._model)
 
     def _begin_layer(self, layer: LayerPass | None) -> None:
-        self._recordings.append(Recording(layer, self._recordings[-1].backward))
+        self._recordings.append(Recording(layer, self._recordings[-1].stage))
         # A layer's input is freed only after it has returned, so its events go on until the next allocation.
         if layer is not None:
             self._direct_events()

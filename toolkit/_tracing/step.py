@@ -1,29 +1,50 @@
-"""Tracing one forward and backward pass: of a stand-in on fake tensors, or of a live model with its real values."""
+"""Tracing one training step: of a stand-in on fake tensors, or of a live model with its real values."""
+
+from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
-from toolkit._backends.torch.dispatch import FunctionMode, modes_suspended, tree_leaves, tree_map_only
+from toolkit._backends.torch.dispatch import FunctionMode, modes_suspended
 from toolkit._backends.transformers import attention_replaced, configs_in, use_visible_kernels
+from toolkit._backends.trl import cuda_replacements
 from toolkit._backends.wrappers import unwrapped
 from toolkit._inventory import Inventory
 from toolkit._runs.spec import RunSpec
-from toolkit._tracing.calls import Call
+from toolkit._tracing.calls import Call, Evaluation
 from toolkit._tracing.failures import explained
 from toolkit._tracing.isolation.fake import FakeSandbox
+from toolkit._tracing.isolation.randomness import HIGHEST_DRAW
 from toolkit._tracing.isolation.sandbox import Sandbox
-from toolkit._tracing.kernels.cuda import call_as_on_cuda, flash_attention
-from toolkit._tracing.kernels.loss import chunked_loss, output_head
+from toolkit._tracing.isolation.switches import replaced
+from toolkit._tracing.kernels.cuda import autocast_replacements, call_as_on_cuda, flash_attention
+from toolkit._tracing.kernels.loss import add_matmul
+from toolkit._tracing.kernels.scan import scan_replacements
+from toolkit._tracing.models.meta_copy import meta_copy
 from toolkit._tracing.models.stand_in import Source, make_stand_in
+from toolkit._tracing.passes import Passes
 from toolkit._tracing.recorder import Recorder
 from toolkit._tracing.trace import Trace
+from toolkit._tracing.trainers.steps import optimizer_of
+from toolkit._tracing.workload import Step, Workload
 from toolkit.errors import UnsupportedModelError
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+NO_LOSS = (
+    "The model returned no loss, so its outputs stand in for one, and what your loss takes is not counted. "
+    "Pass step=, or inputs= with the labels."
+)
+_REFERENCE_SCAN = "Mamba's scan is counted as transformers' own code runs it. With mamba_ssm, a GPU needs far less."
 
 
 class Tracer:
@@ -32,127 +53,117 @@ class Tracer:
     `if_values_are_read` is what to advise the user if the model cannot run without them.
     """
 
-    def __init__(self, source: Source, run: RunSpec, if_values_are_read: str) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: Module | Mapping[str, Any],
+        run: RunSpec,
+        if_values_are_read: str,
+        step: Step | None = None,
+        trainer: Trainer | None = None,
+    ) -> None:
+        self._source: Source = Workload(source, step, trainer) if isinstance(source, Module) else source
+        self._step = step
         self._run = run
         self._advice = f"; if it reads the values of activations, {if_values_are_read}"
-        self.stand_in = make_stand_in(source, run, share_layers=True)
+        self._build(share_layers=True)
 
-    def trace(self, call: Call, *, made_up: bool, training: bool = True) -> Trace:
+    def trace(self, call: Call, *, made_up: bool, training: bool = True, evaluation: Evaluation | None = None) -> Trace:
         """`made_up` says that the call is ours and not the user's. Unless `training`, the step is one eval pass."""
+        attempt = functools.partial(self._trace, call, made_up, training, evaluation)
+        trace, sandbox = self._folded_if_possible(attempt, HIGHEST_DRAW)
+        if isinstance(self._source, Workload) and sandbox.randomness.fixed_draws:
+            with contextlib.suppress(UnsupportedModelError):  # it may skip all that is trained
+                other, _ = self._folded_if_possible(attempt, 0.0)
+                if _activations(other) != _activations(trace):
+                    trace = _noting(
+                        max(trace, other, key=_activations), "Of its random branches, the dearest is traced."
+                    )
+        if sandbox.randomness.has_chosen and (self._step or isinstance(self._source, Workload)):
+            trace = _noting(trace, "The step makes random choices, and one draw was traced. Another may cost more.")
+        return trace
+
+    def trainers_optimizer(self, parameters: object) -> Optimizer:
+        """An optimizer function, for a run with a trainer. It has all the layers, and not one of each kind."""
+        with modes_suspended():
+            copied: Any = meta_copy(self._source, self.stand_in.inventory)  # type: ignore[type-var]
+        return optimizer_of(copied.trainer)
+
+    def _build(self, *, share_layers: bool) -> None:
+        self.stand_in = make_stand_in(self._source, self._run, share_layers=share_layers)
+        if not isinstance(self._source, Workload):
+            vars(self.stand_in.workload)["step"] = self._step
+
+    def _folded_if_possible(self, attempt: functools.partial[Trace], lone_draw: float) -> tuple[Trace, Sandbox]:
         if self.stand_in.shared:
             with contextlib.suppress(UnsupportedModelError):
-                return self._trace(call, made_up, training)
-            self.stand_in = make_stand_in(self._source, self._run, share_layers=False)  # it needs each of its layers
-        return self._trace(call, made_up, training)
+                return attempt(sandbox := FakeSandbox(lone_draw=lone_draw)), sandbox
+            self._build(share_layers=False)  # it needs each of its layers
+        return attempt(sandbox := FakeSandbox(lone_draw=lone_draw)), sandbox
 
-    def _trace(self, call: Call, made_up: bool, training: bool) -> Trace:
-        run, stand_in, sandbox = self._run, self.stand_in, FakeSandbox()
+    def _trace(
+        self, call: Call, made_up: bool, training: bool, evaluation: Evaluation | None, sandbox: Sandbox
+    ) -> Trace:
+        stand_in = self.stand_in
 
-        def work(model: Module, shared: set[Module], call: Call) -> Trace:
+        def work(workload: Workload, shared: set[Module], call: Call, evaluation: Evaluation | None) -> Trace:
             with modes_suspended():
-                recorder = Recorder(model, shared=shared)
-            head = output_head(model) if run.loss == "chunked" else None
-            dtype = next(model.parameters(), torch.empty(())).dtype
+                recorder = Recorder(workload, shared=shared)
+            scans = scan_replacements(sandbox.copy.files)
+            with self._kernels(workload), replaced(scans):
+                trace = Passes(workload, sandbox, recorder, self._run).record(call, training, evaluation)
+            return _noting(trace, _REFERENCE_SCAN) if scans and self._run.device.is_cuda else trace
 
-            def convert(tensor: Tensor) -> Tensor:
-                return tensor.to(dtype) if tensor.is_floating_point() else tensor
+        advice = _advice(stand_in.workload, call, made_up) + self._advice
+        with explained(f"run {type(stand_in.workload.trainer or stand_in.model).__name__} without memory", advice):
+            trace = sandbox.run(work, stand_in.workload, stand_in.shared, call, evaluation)
+        return replace(trace, weights=stand_in.weights(), assumptions=(*stand_in.assumptions, *trace.assumptions))
 
-            def forward(batch: Call) -> object:
-                with torch.autocast("cpu", getattr(torch, run.compute_dtype), enabled=run.autocasts):
-                    output = model(*batch.args, **batch.kwargs) if head is None else chunked_loss(model, head, batch)
-                    recorder.end_layers()
-                return output
-
-            with contextlib.ExitStack() as kernels:
-                if run.device.is_cuda:
-                    kernels.enter_context(FunctionMode(call_as_on_cuda))
-                if stand_in.uses_flash:
-                    kernels.enter_context(attention_replaced(model, flash_attention))
-                return _record(sandbox, recorder, model, lambda: _own_batch(call, convert), forward, training)
-
-        with explained(f"run {type(stand_in.model).__name__} without memory", _advice(made_up) + self._advice):
-            trace = sandbox.run(work, stand_in.model, stand_in.shared, call)
-        return replace(trace, weights=stand_in.weights(), assumptions=tuple(stand_in.assumptions))
+    @contextlib.contextmanager
+    def _kernels(self, workload: Workload) -> Iterator[None]:
+        with contextlib.ExitStack() as kernels:
+            if self._run.device.is_cuda:
+                kernels.enter_context(replaced(autocast_replacements() + cuda_replacements(add_matmul)))
+                kernels.enter_context(FunctionMode(functools.partial(call_as_on_cuda, self._run.device.name)))
+            if self.stand_in.uses_flash:
+                kernels.enter_context(attention_replaced(workload, flash_attention))
+            yield
 
 
 def trace_with_values(
-    model: Module, inventory: Inventory, call: Call, *, made_up: bool, training: bool = True
+    model: Module, inventory: Inventory, call: Call, *, made_up: bool, training: bool = True, step: Step | None = None
 ) -> Trace:
     """Trace a live model on its own device and weights. The pass takes the memory of its activations."""
-    sandbox = Sandbox()
+    sandbox, workload = Sandbox(), Workload(model, step)
     packed = {entry.name.rpartition(".")[0] for entry in inventory.entries if entry.packed or entry.unknown}
+    device = next(model.parameters(), next(model.buffers(), torch.empty(()))).device if made_up else None
 
-    def work(model: Module, call: Call) -> Trace:
-        for config in configs_in(model):
+    def work(workload: Workload, call: Call) -> Trace:
+        for config in configs_in(workload):
             use_visible_kernels(config)
         with modes_suspended():
-            recorder = Recorder(model, packed=packed)
-        device = next(model.parameters(), next(model.buffers(), torch.empty(()))).device
+            recorder = Recorder(workload, packed=packed)
+        return Passes(workload, sandbox, recorder, None, device).record(call, training)
 
-        batch = functools.partial(_own_batch, call, lambda tensor: tensor.to(device) if made_up else tensor)
-        return _record(sandbox, recorder, model, batch, lambda batch: model(*batch.args, **batch.kwargs), training)
-
-    with explained(f"run {type(unwrapped(model)).__name__}", _advice(made_up)):
-        return sandbox.run(work, model, call)
+    with explained(f"run {type(unwrapped(model)).__name__}", _advice(workload, call, made_up)):
+        return sandbox.run(work, workload, call)
 
 
-def _advice(made_up: bool) -> str:
-    return (
-        "If it needs other inputs than those that were made up, pass inputs="
-        if made_up
-        else "Check that model(inputs) works"
-    )
+def _advice(workload: Workload, call: Call, made_up: bool) -> str:
+    if workload.trainer is not None:
+        return "Check that trainer.train() gets through a step"
+    if workload.step is not None:
+        return "Check that step(model, inputs) works"
+    if made_up:
+        return "If it needs other inputs than those that were made up, pass inputs= in place of seq_len"
+    if call.kwargs:
+        return "Check that model(**inputs) works. If the model takes the dict itself, wrap it: inputs=(batch,)"
+    return f"Check that model({'*' * (len(call.args) > 1)}inputs) works"
 
 
-def _own_batch(call: Call, convert: Callable[[Tensor], Tensor]) -> Call:
-    """A copy whose memory counts as the step's, and which the model may overwrite."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        copied = convert(tensor.detach().clone())
-        # Autograd forbids writing to a leaf that requires gradients, but not to its clone.
-        return copied.requires_grad_().clone() if tensor.requires_grad else copied
-
-    return Call(*tree_map_only(Tensor, copy, tuple(call)))
+def _activations(trace: Trace) -> int:
+    """Their peak, in bytes."""
+    return int(np.concatenate([segment.memory[:, 0] for segment in trace.segments]).cumsum().max(initial=0))
 
 
-def _record(
-    sandbox: Sandbox,
-    recorder: Recorder,
-    model: Module,
-    make_batch: Callable[[], Call],
-    forward: Callable[[Call], object],
-    training: bool,
-) -> Trace:
-    for module in model.modules():
-        # In training mode, synchronised batch norm would wait for the other ranks.
-        module.training = training and not isinstance(module, torch.nn.SyncBatchNorm)
-    for config in configs_in(model):
-        vars(config)["use_cache"] = False
-
-    def step() -> None:
-        batch = make_batch()  # a training loop holds it until the backward pass is over
-        roots = _backward_roots(forward(batch))
-        recorder.begin_backward()
-        if roots and training:
-            sandbox.backward(roots)
-        recorder.end_layers()
-
-    with recorder, torch.set_grad_enabled(training):
-        step()
-    return recorder.finish()
-
-
-def _backward_roots(output: object) -> list[Tensor]:
-    """What training would differentiate: the loss, or else the logits, or else all that the model returns."""
-    for name in ("loss", "logits"):
-        value = output.get(name) if isinstance(output, dict) else getattr(output, name, None)
-        if isinstance(value, Tensor) and value.requires_grad:
-            return [value]
-    values = []
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor):
-            values.append(leaf)
-        else:  # torch does not look inside a dataclass, a namespace or a dict of the user's own class
-            values += tree_leaves(dict(leaf if isinstance(leaf, dict) else getattr(leaf, "__dict__", {})))
-    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+def _noting(trace: Trace, assumption: str) -> Trace:
+    return replace(trace, assumptions=(*trace.assumptions, assumption))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit._runs.sizes import TensorSpec, Weights
+from toolkit._runs.sizes import Stage, TensorSpec, Weights
 
 if TYPE_CHECKING:
     from toolkit._costs.counter import Phase
@@ -35,7 +35,7 @@ class Segment:
     """A part of the step: one layer's forward or backward pass, or what lies between layers."""
 
     layer: str | None
-    backward: bool
+    stage: Stage
     traced_layer: str | None
     """If `layer` was skipped, the identical one that ran. The two segments share the fields below."""
     operators: tuple[OpRecord, ...]
@@ -44,6 +44,10 @@ class Segment:
     gradients: tuple[TensorSpec, ...]
     """The parameters whose gradients are completed here."""
     gradient_bytes: int
+
+    @property
+    def backward(self) -> bool:
+        return self.stage == "backward"
 
     def module_of(self, operator: OpRecord) -> str:
         """The name of the operator's module in this segment's own layer."""
@@ -62,10 +66,12 @@ class Trace:
     weights: Weights | None = None
     """As the run stores them. A trace of a live model with its real values has neither these nor allocations."""
     assumptions: tuple[str, ...] = ()
+    has_loss: bool = True
+    """If not, the backward pass began at the model's outputs."""
 
     def operators(self) -> Iterator[tuple[OpRecord, int]]:
-        """Each operator that ran, with how often it repeats in the whole model."""
-        repeats = Counter(id(segment.operators) for segment in self.segments)
+        """Each operator of the training step, with how often it repeats in the whole model."""
+        repeats = Counter(id(segment.operators) for segment in self.segments if segment.stage != "evaluation")
         for segment in self.segments:
             count = repeats.pop(id(segment.operators), 0)
             yield from ((operator, count) for operator in segment.operators if count)

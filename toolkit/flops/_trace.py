@@ -12,6 +12,7 @@ from toolkit._architecture.families import read_layers
 from toolkit._architecture.multimodal import language_model
 from toolkit._architecture.positions import beyond_positions
 from toolkit._base.imports import is_module
+from toolkit._tracing.job import Step
 from toolkit.errors import UnsupportedModelError
 from toolkit.flops._arguments import document_lengths
 from toolkit.flops._count import FlopCount
@@ -30,6 +31,7 @@ def trace_flops(
     *,
     inputs: Any = None,
     training: bool = True,
+    step: Step | None = None,
 ) -> FlopCount:
     """Count what one forward and backward pass really runs: adapters, frozen layers and checkpointing included.
 
@@ -52,6 +54,7 @@ def trace_flops(
         inputs: Instead of `seq_len`, a batch: a tensor, a tuple of arguments, or a dict of keyword arguments.
             If it holds no token ids, each example counts as one token.
         training: If False, count one forward pass in eval mode, as papers do for inference.
+        step: Your own `step(model, batch)`, which returns the loss. It is given `inputs` as they are.
 
     Returns:
         The FLOPs of each pass, the forward pass's by part and by module, and the number of parameters.
@@ -62,12 +65,14 @@ def trace_flops(
     """
     if seq_len is not None and inputs is not None:
         raise ValueError("expected either seq_len or inputs, got both")
+    if step is not None and inputs is None:
+        raise ValueError("step needs the batch that it is given; pass it as inputs=, in place of seq_len")
     lengths = [] if seq_len is None else document_lengths(seq_len)
     if is_module(model_or_config):
-        return _trace(model_or_config, lengths, inputs, training)
+        return _trace(model_or_config, lengths, inputs, training, step)
     values = load_config(model_or_config)
     try:
-        return _trace(values, lengths, inputs, training)
+        return _trace(values, lengths, inputs, training, step)
     except UnsupportedModelError as error:
         if inputs is None and _has_formula(values, max(lengths, default=1)):
             raise UnsupportedModelError(f"{error}. Or use estimate_flops, which has a formula for its text") from error
@@ -83,20 +88,22 @@ def _has_formula(values: dict[str, Any], length: int) -> bool:
     return not beyond_positions(text_values, length)
 
 
-def _trace(source: Module | dict[str, Any], lengths: list[int], inputs: object, training: bool) -> FlopCount:
-    from toolkit._tracing.calls import as_call, count_tokens
+def _trace(
+    source: Module | dict[str, Any], lengths: list[int], inputs: object, training: bool, step: Step | None
+) -> FlopCount:
+    from toolkit._tracing.calls import Call, as_call, count_tokens
     from toolkit._tracing.models.positions import naming_excess_length
     from toolkit._tracing.models.samples import Sample, also_takes_other_media, made_up_sample, takes_text_alone
     from toolkit.flops._tracer import FlopTracer
 
     made_up = inputs is None
-    tracer = FlopTracer(source, training=training)
+    tracer = FlopTracer(source, training=training, step=step)
     model, inventory = tracer.model, tracer.inventory
     if made_up:
         repeats_by_length: Counter[int | None] = Counter(lengths) or Counter([None])
         samples = [(made_up_sample(model, length), repeats) for length, repeats in repeats_by_length.items()]
     else:
-        samples = [(Sample(as_call(inputs), ""), 1)]
+        samples = [(Sample(as_call(inputs) if step is None else Call((inputs,), {}), ""), 1)]
     with naming_excess_length(model, max(lengths, default=0)) as caveat:
         # Only real weights refuse a position that their table lacks.
         traces = [(tracer.trace(sample.call, made_up=made_up, with_values=bool(caveat)), n) for sample, n in samples]
@@ -112,7 +119,7 @@ def _trace(source: Module | dict[str, Any], lengths: list[int], inputs: object, 
         forward=totals.by_phase["forward"],
         backward=totals.by_phase["backward"],
         recompute=totals.by_phase["recompute"],
-        tokens=sum(lengths) or count_tokens(first_sample.call),
+        tokens=sum(lengths) or count_tokens(first_sample.call if made_up else as_call(inputs)),
         parameters=inventory.total,
         active_parameters=inventory.active,
         by_part=totals.by_part,

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
@@ -13,9 +15,10 @@ from toolkit._devices import Device
 from toolkit._inventory import Inventory
 from toolkit._runs.spec import RunSpec
 from toolkit._tracing.calls import Call
-from toolkit._tracing.models.stand_in import Source, inventory_of_traceable
+from toolkit._tracing.models.stand_in import inventory_of_traceable
 from toolkit._tracing.step import Tracer, trace_with_values
 from toolkit._tracing.trace import Trace
+from toolkit._tracing.workload import Step
 from toolkit.errors import UnsupportedModelError
 
 
@@ -23,7 +26,8 @@ class FlopTracer:
     """A live model runs with its real weights where they could matter: on the user's own batch, under the user's hooks,
     with a quantiser's kernels, or if it turns out to need them. Otherwise it takes no memory, as a config does."""
 
-    def __init__(self, source: Source, *, training: bool) -> None:
+    def __init__(self, source: Module | Mapping[str, Any], *, training: bool, step: Step | None) -> None:
+        self._step = step
         self._source = source
         self._training = training
         self._live: Module | None = None  # the model, if this process has all its weights
@@ -41,14 +45,16 @@ class FlopTracer:
         if made_up and not (with_values or is_quantised or any(map(forward_hooks, self._live.modules()))):
             with contextlib.suppress(UnsupportedModelError):
                 return self._without_memory.trace(call, made_up=True, training=self._training)
-        return trace_with_values(self._live, self.inventory, call, made_up=made_up, training=self._training)
+        return trace_with_values(
+            self._live, self.inventory, call, made_up=made_up, training=self._training, step=self._step
+        )
 
     @functools.cached_property
     def _without_memory(self) -> Tracer:
         # No dtype changes a count, and every model runs in float32 with eager attention.
         is_live = isinstance(self._source, Module)
         run = RunSpec(Device("cpu", None), precision="32-true", attn_implementation=None if is_live else "eager")
-        return Tracer(self._source, run, if_values_are_read="pass a live model with real weights")
+        return Tracer(self._source, run, "pass a live model with real weights", self._step)
 
 
 def _has_all_weights(model: Module, inventory: Inventory) -> bool:

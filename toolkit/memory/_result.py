@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _LINE_WIDTH = 100
+_PLACES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's step",
+    "reference": "the pass of the reference model",
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class MemoryEstimate(TabularResult):
     workspace: int
     """The optimizer's temporaries, gradients on their way, and a sharded run's buckets and gathered layers."""
     phase: str
-    """Where the peak falls: "forward", "backward" or "optimizer"."""
+    """Where the peak falls: "forward", "backward", "optimizer", "reference", "generation" or "evaluation"."""
     at_peak: Mapping[str, int] = field(hash=False)
     """`peak`, split by kind."""
     required: int
@@ -49,12 +55,16 @@ class MemoryEstimate(TabularResult):
     """What was assumed, defaults included."""
     notes: tuple[str, ...] = ()
     """Where the run that was traced may not be the one that you have in mind."""
+    host: int = 0
+    """With `offload`, the bytes in the host's memory, for each device."""
+    unmodelled: tuple[str, ...] = ()
+    """Settings of the run that change its memory, and that the figures leave out."""
     _timeline: tuple[Moment, ...] = field(default=(), repr=False)
 
     @property
     def fits(self) -> bool | None:
-        """Whether `required` is within the capacity; None if that is not known."""
-        return None if self.capacity is None else self.required <= self.capacity
+        """Whether `required` is within the capacity; None if that is not known, or if a setting is `unmodelled`."""
+        return None if self.capacity is None or self.unmodelled else self.required <= self.capacity
 
     def plot(self) -> Figure:
         """Draw memory through one step, stacked by kind, under the capacity.
@@ -74,11 +84,11 @@ class MemoryEstimate(TabularResult):
         for kind, size in self.at_peak.items():
             rows.append([kind, format_bytes(size), f"{size / self.peak:.0%}", format_bytes(getattr(self, kind))])
         rows.append(["total", format_bytes(self.peak), "", ""])
-        place = "the optimizer's step" if self.phase == "optimizer" else f"the {self.phase} pass"
         each = " on each device" if self.setup["devices"] > 1 else ""
-        above = [f"Peak of {format_bytes(self.peak)}{each}, in {place}"]
+        above = [f"Peak of {format_bytes(self.peak)}{each}, in {_PLACES.get(self.phase, self.phase)}"]
         options = [f"{name}={value}" for name, value in self.setup.items() if value is not None]
-        below = [f"Set-up: {', '.join(options)}", *self.notes, self._verdict()]
+        host = [f"The host holds another {format_bytes(self.host)} for each device."] if self.host else []
+        below = [f"Set-up: {', '.join(options)}", *self.notes, *host, self._verdict()]
         lines = [line for text in below for line in textwrap.wrap(text, _LINE_WIDTH, break_on_hyphens=False)]
         return Table(["", "at the peak", "share", "at most"], rows, "<>>>", above, lines)
 
@@ -87,6 +97,8 @@ class MemoryEstimate(TabularResult):
         allowance = ""
         if self.required != self.peak:
             allowance = f", with {SLACK:.0%} and {format_bytes(CONTEXT)} for CUDA's context and the allocator's slack"
+        if self.unmodelled:
+            return f"No verdict, since this is not modelled: {'; '.join(self.unmodelled)}. Without it, needs {needs}."
         if self.capacity is None:
             return f"Needs {needs}{allowance}. Name a device or a capacity for a verdict."
         verdict = "Fits" if self.fits else "Does not fit"

@@ -7,6 +7,7 @@ micro-batches it is the last, so with accumulation the gradients are too.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from toolkit._runs.sharding import STRATEGIES, Strategy
 from toolkit._runs.spec import RunSpec
-from toolkit._tracing.optimizer import OptimizerMemory, trace_optimizer
+from toolkit._tracing.optimizer import OptimizerTrace
 from toolkit._tracing.trace import Segment, Trace
 from toolkit.errors import UnsupportedModelError
 from toolkit.memory._moment import KINDS, Moment
@@ -23,10 +24,10 @@ from toolkit.memory._result import MemoryEstimate
 Bytes: TypeAlias = NDArray[np.int64]
 
 _POINTS_IN_A_PASS = 250  # of the timeline that a result keeps for its plot
-_POINTS_IN_THE_OPTIMIZER = 60
+_POINTS_ELSEWHERE = 80
 
 
-def add_up(trace: Trace, run: RunSpec) -> MemoryEstimate:
+def add_up(trace: Trace, run: RunSpec, trace_optimizer: Callable[[Strategy], OptimizerTrace]) -> MemoryEstimate:
     if trace.weights is None or not any(segment.gradients for segment in trace.segments):
         raise UnsupportedModelError(
             "no parameter got a gradient, so there is no training step to trace. "
@@ -34,12 +35,13 @@ def add_up(trace: Trace, run: RunSpec) -> MemoryEstimate:
         )
     segments = [segment for segment in trace.segments if len(segment.memory)]
     strategy = STRATEGIES[run.sharding](run, trace.weights, segments)
-    phases = _timeline(segments, strategy, trace_optimizer(run, strategy.optimized()))
+    optimizer = trace_optimizer(strategy)
+    phases = _timeline(segments, strategy, optimizer)
     moments = _thinned(phases)
     highest = max(moments, key=lambda moment: moment.total)
     most = Moment("", *np.concatenate(list(phases.values())).max(axis=0).tolist())
 
-    notes = list(trace.assumptions)
+    notes = [*run.notes, *trace.assumptions]
     unreached = trace.weights.trainable_elements - strategy.trained_elements
     if unreached > 0:
         notes.append(
@@ -59,45 +61,57 @@ def add_up(trace: Trace, run: RunSpec) -> MemoryEstimate:
         capacity=run.device.capacity,
         setup=run.described(),
         notes=tuple(notes),
+        host=_on_host(strategy, optimizer),
+        unmodelled=run.unmodelled,
         _timeline=moments,
     )
 
 
-def _timeline(segments: list[Segment], strategy: Strategy, optimizer: OptimizerMemory) -> dict[str, Bytes]:
-    """For each phase, a row for each moment with a column for each of `KINDS`."""
-    lengths = [len(segment.memory) for segment in segments]
+def _timeline(segments: list[Segment], strategy: Strategy, optimizer: OptimizerTrace) -> dict[str, Bytes]:
+    """For each phase in order, a row for each moment with a column for each of `KINDS`."""
+    run, lengths = strategy.run, [len(segment.memory) for segment in segments]
+    stages = np.repeat([segment.stage for segment in segments], lengths)
     activations, in_flight, ready = np.concatenate([segment.memory for segment in segments]).cumsum(axis=0).T
-    workspace = in_flight + np.repeat(strategy.in_segments(), lengths)
+    reduced_after = strategy.reduced_after()
+    reduced = ready if reduced_after is None else np.repeat([0, *itertools.accumulate(reduced_after[:-1])], lengths)
+    is_idle = np.isin(stages, ["generation", "evaluation"])  # these run between two steps
+    workspace = in_flight + np.repeat(strategy.in_segments(), lengths) + np.where(is_idle, 0, ready - reduced)
 
-    reduced = ready
-    if strategy.reduces_by_layer:
-        done = [0 if segment.layer is None else segment.gradient_bytes for segment in segments]
-        reduced = np.repeat([0, *itertools.accumulate(done[:-1])], lengths)
-        workspace += ready - reduced
-    all_gradients = strategy.gradients()
-    progress = 1.0 if strategy.keeps_gradients() else reduced / strategy.whole_gradients
-    gradients = np.rint(progress * all_gradients).astype(np.int64)
+    stays = not (run.offload and strategy.offloads_gradients)
+    all_gradients = strategy.gradients() * stays
+    progress = reduced / strategy.whole_gradients
+    gradients = all_gradients * (1.0 if strategy.keeps_gradients() else progress)
+    if unreduced := strategy.unreduced_gradients():
+        # They grow in the first micro-batch, stay through any in the middle, and become shards in the last.
+        earlier = unreduced * (progress if run.accumulation == 2 else 1.0)
+        gradients = np.maximum(earlier, gradients + unreduced * (1 - progress))
+    gradients = np.where(is_idle, strategy.idle_gradients() * stays, np.rint(gradients)).astype(np.int64)
 
-    weights = strategy.weights() + strategy.sizes.buffers
-    state = optimizer.state + strategy.master_weights()
+    weights = strategy.sizes.buffers + (0 if run.offload == "weights" else strategy.weights())
+    state = 0 if run.offload else optimizer.state + strategy.master_weights()
     rows = np.stack(np.broadcast_arrays(weights, gradients, state, activations, workspace), axis=1)
-    is_backward = np.repeat([segment.backward for segment in segments], lengths)
+    phases = {stage: rows[stages == stage] for stage in dict.fromkeys(segment.stage for segment in segments)}
 
     def between_passes(extra: int) -> Bytes:
-        return np.array([[weights, all_gradients, state, activations[-1], extra]])
+        return np.array([[weights, all_gradients, state, activations[stages != "evaluation"][-1], extra]])
 
-    return {
-        "forward": rows[~is_backward],
-        "backward": np.concatenate([rows[is_backward], between_passes(strategy.after_backward())]),
-        "optimizer": between_passes(strategy.in_optimizer() + optimizer.temporaries),
-    }
+    phases["backward"] = np.concatenate([phases["backward"], between_passes(strategy.after_backward())])
+    phases["optimizer"] = between_passes(0 if run.offload else strategy.in_optimizer() + optimizer.temporaries)
+    return dict(sorted(phases.items(), key=lambda item: item[0] == "evaluation"))
+
+
+def _on_host(strategy: Strategy, optimizer: OptimizerTrace) -> int:
+    if strategy.run.offload is None:
+        return 0
+    weights = strategy.weights() if strategy.run.offload == "weights" else 0
+    return weights + optimizer.state + strategy.master_weights() + strategy.copies_on_host()
 
 
 def _thinned(phases: dict[str, Bytes]) -> tuple[Moment, ...]:
     """A few hundred moments: the highest of each short run, so that the peak is among them."""
     moments = []
     for phase, rows in phases.items():
-        points = _POINTS_IN_THE_OPTIMIZER if phase == "optimizer" else _POINTS_IN_A_PASS
+        points = _POINTS_IN_A_PASS if phase in ("forward", "backward") else _POINTS_ELSEWHERE
         totals = rows.sum(axis=1)
         edges = [len(rows) * point // points for point in range(points + 1)] if len(rows) else []
         for start, stop in itertools.pairwise(edges):

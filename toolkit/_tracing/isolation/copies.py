@@ -16,7 +16,7 @@ import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ from torch.nn import Module, Parameter
 from toolkit._backends.torch.hooks import Hooks
 from toolkit._backends.torch.module_copies import blank_like, split_state
 from toolkit._backends.wrappers import CHECKPOINTED, DATA_PARALLEL, WRAPPER_KEYS, is_wrapper, unwrapped
-from toolkit._base.imports import is_config
+from toolkit._base.imports import is_config, is_trainer
 
 _T = TypeVar("_T")
 
@@ -38,7 +38,7 @@ _SKIPPED_WRAPPERS = WRAPPER_KEYS - {CHECKPOINTED}  # checkpointing changes the w
 # A model may hold its trainer, and that a dataset. These bound the time that is spent on such things.
 _DEEPEST_OBJECT = 2  # plain objects within plain objects
 _DEEPEST_SEARCH = 5  # references between a function and the model
-_LONGEST_CONTAINER = 10_000  # the items of a longer one are shared
+_LONGEST_IN_MODULE, _LONGEST_IN_OBJECT = 10_000, 256  # the items of a longer container are shared
 
 
 class Copier:
@@ -49,6 +49,7 @@ class Copier:
 
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         self.files: set[ModuleType] = set()  # where the copied modules and functions are defined
+        self.modules: list[Module] = []  # the originals, outermost first
         self._replace = replace
         self._copies: dict[int, tuple[object, Any]] = {}  # by id; the original is kept, so that its id is not reused
         self._unfinished_hooks: list[Hooks] = []
@@ -78,12 +79,12 @@ class Copier:
         if isinstance(value, Module):
             return self._copy_module(value.modules.__self__)  # type: ignore[attr-defined]  # it may be a weak proxy
         if isinstance(value, dict | list | set | deque | tuple):
-            return copy.copy(value) if len(value) > _LONGEST_CONTAINER else self._copy_container(value, depth)
+            return copy.copy(value) if self._is_data(value, depth) else self._copy_container(value, depth)
         if isinstance(value, FunctionType | MethodType | functools.partial | weakref.ref):
             return self._rebind(value) if self._reaches_model(value) else value
         if isinstance(value, (*_GENERATORS, np.ndarray)) and getattr(value, "nbytes", 0) < 2**24:
             return copy.deepcopy(value)
-        if is_config(value) or (depth < _DEEPEST_OBJECT and _is_plain_object(value)):
+        if is_config(value) or is_trainer(value) or (depth < _DEEPEST_OBJECT and _is_plain_object(value)):
             copied = self._remember(
                 value,
                 SimpleNamespace.__new__(type(value))
@@ -93,6 +94,12 @@ class Copier:
             self._copy_attributes(vars(value), copied, depth + (not is_config(value)))
             return copied
         return value
+
+    def _is_data(self, container: Collection[object], depth: int) -> bool:
+        """Whether the items can be shared, as the rows of a trainer's dataset or the words of a vocabulary can."""
+        if len(container) <= (_LONGEST_IN_OBJECT if depth else _LONGEST_IN_MODULE):
+            return False
+        return not self._reaches_model(next(iter(container.items() if isinstance(container, dict) else container)))
 
     def _copy_module(self, module: Module) -> Module:
         inner = unwrapped(module, _SKIPPED_WRAPPERS)
@@ -106,6 +113,7 @@ class Copier:
         if isinstance(module, torch.jit.ScriptModule):
             return _copy_script(module)
         self._note_file(type(module))
+        self.modules.append(module)
         copied = self._remember(module, blank_like(module))
         attributes, hooks = split_state(module)
         vars(copied).update(hooks)
@@ -215,7 +223,7 @@ def _referents(value: object) -> list[object]:
         return [value()]
     if type(value) in (dict, OrderedDict, defaultdict, list, tuple):
         items: Any = value.values() if isinstance(value, dict) else value
-        return list(items) if len(items) <= _LONGEST_CONTAINER else []
+        return list(items) if len(items) <= _LONGEST_IN_MODULE else []
     return list(vars(value).values()) if _is_plain_object(value) else []
 
 

@@ -36,6 +36,7 @@ from toolkit._backends.torch.dispatch import (
 from toolkit._backends.transformers import single_process_replacements
 from toolkit._backends.triton import launch_replacements
 from toolkit._tracing.isolation import values
+from toolkit._tracing.isolation.randomness import HIGHEST_DRAW
 from toolkit._tracing.isolation.sandbox import Sandbox
 from toolkit._tracing.isolation.switches import Replacement
 from toolkit.errors import ToolkitError
@@ -90,8 +91,8 @@ class FakeTensor(WrapperTensor):
 class _WithoutMemory(Sandbox):
     """Runs operators on meta tensors, and follows the values that are known."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, lone_draw: float | None = HIGHEST_DRAW) -> None:
+        super().__init__(lone_draw=lone_draw)
         self._made: list[weakref.ref[Tensor]] = []
         self._layouts: dict[Hashable, object] = {}
 
@@ -167,6 +168,10 @@ class FakeSandbox(_WithoutMemory):
     def _call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if function == _SET_DATA and isinstance(args[0], FakeTensor) and isinstance(args[1], FakeTensor):
             args[0].meta = args[1].meta
+        if function is Tensor.cuda or function is Tensor.pin_memory:
+            return args[0]
+        if function is Tensor.to or "device" in kwargs:  # torch would start the GPU, or fail for want of one
+            args, kwargs = tuple(map(_on_cpu, args)), {name: _on_cpu(value) for name, value in kwargs.items()}
         return super()._call(function, args, kwargs)
 
     def _replacements(self) -> list[Replacement]:
@@ -263,6 +268,10 @@ class MetaSandbox(_WithoutMemory):
 
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def _on_cpu(argument: object) -> object:
+    return "cpu" if isinstance(argument, str | torch.device) and str(argument).startswith("cuda") else argument
 
 
 def _meta_of(tensor: Tensor) -> Tensor:

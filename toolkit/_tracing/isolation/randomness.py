@@ -7,7 +7,6 @@ torch's state, with which checkpointing repeats a layer's dropout.
 """
 
 import functools
-import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator
@@ -22,21 +21,23 @@ from toolkit._tracing.isolation.switches import Replacement, original_of
 
 aten = torch.ops.aten
 
-_ALMOST_ONE = math.nextafter(1, 0)
+HIGHEST_DRAW = math.nextafter(1, 0)
 _MOST_FIXED_DRAWS = 10_000  # so that a loop which draws until it gets a small number comes to an end
 # Before torch 2.9 these take no generator. Each is the same as filling an empty tensor.
 _FILLS = {aten.rand_like: aten.uniform_, aten.randn_like: aten.normal_, aten.randint_like: aten.random_}
 
 
 class PrivateRandomness:
-    """With `fix_branches`, a lone uniform number is always at the top of its range.
+    """With `lone_draw`, a lone uniform number always has that value.
 
     Models branch on such numbers, as LayerDrop does in `if torch.rand([]) < rate: continue`. The step that has to be
-    counted, and has to fit, is the one that skips nothing.
+    counted, and has to fit, is the dearest one, which is found at one end of the range.
     """
 
-    def __init__(self, *, fix_branches: bool) -> None:
-        self._fixed_draws = itertools.count(0 if fix_branches else _MOST_FIXED_DRAWS)
+    def __init__(self, lone_draw: float | None = None) -> None:
+        self.lone_draw = lone_draw
+        self.fixed_draws = 0
+        self.has_chosen = False  # whether Python's or numpy's other functions were called, such as `random.choice`
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def replacements(self, files: Iterable[ModuleType]) -> Iterator[Replacement]:
@@ -56,7 +57,7 @@ class PrivateRandomness:
             yield getattr(torch, kind), "set_rng_state", functools.partial(self._set_state, kind)
 
     def is_fixed(self, operator: Operator, args: Args) -> bool:
-        """Whether this call draws a lone number, which is to be 1."""
+        """Whether this call draws a lone number, which is to be `lone_draw`."""
         return operator is aten.rand.default and math.prod(args[0]) == 1 and self._may_fix()
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
@@ -105,15 +106,15 @@ class PrivateRandomness:
         return self._generator(torch.device("cpu")).manual_seed(int(seed))
 
     def _may_fix(self) -> bool:
-        return next(self._fixed_draws) < _MOST_FIXED_DRAWS
+        self.fixed_draws += self.lone_draw is not None
+        return 0 < self.fixed_draws < _MOST_FIXED_DRAWS
 
     def _fixed_if_lone(self, draw: Function) -> Function:
-        if draw.__name__ not in ("random", "rand", "random_sample", "uniform"):
-            return draw
-
         def fixed(*args: object, **kwargs: object) -> object:
-            is_lone = not kwargs and args in ((), (0, 1) if draw.__name__ == "uniform" else ())
-            return _ALMOST_ONE if is_lone and self._may_fix() else draw(*args, **kwargs)
+            is_uniform = draw.__name__ in ("random", "rand", "random_sample", "uniform")
+            is_lone = is_uniform and not kwargs and args in ((), (0, 1) if draw.__name__ == "uniform" else ())
+            self.has_chosen |= draw.__name__ in ("choice", "choices", "randint", "randrange", "sample")
+            return self.lone_draw if is_lone and self._may_fix() else draw(*args, **kwargs)
 
         return fixed
 

@@ -40,7 +40,7 @@ from toolkit._backends.torch.dispatch import (
 )
 from toolkit._backends.torch.nn import storage_id
 from toolkit._tracing.isolation.copies import Copier
-from toolkit._tracing.isolation.randomness import PrivateRandomness
+from toolkit._tracing.isolation.randomness import HIGHEST_DRAW, PrivateRandomness
 from toolkit._tracing.isolation.switches import Replacement, compiler_off, replaced, warnings_off
 from toolkit.errors import UnsupportedModelError
 
@@ -54,11 +54,11 @@ _inside = threading.local()
 
 
 class Sandbox(DispatchMode):
-    """Runs one function, with real values. With `fix_branches`, LayerDrop and the like skip nothing."""
+    """Runs one function, with real values. By default, LayerDrop and the like skip nothing: see `PrivateRandomness`."""
 
-    def __init__(self, *, fix_branches: bool = True) -> None:
+    def __init__(self, *, lone_draw: float | None = HIGHEST_DRAW) -> None:
         self.copy = Copier(self._new_stand_in)
-        self._randomness = PrivateRandomness(fix_branches=fix_branches)
+        self.randomness = PrivateRandomness(lone_draw)
         self._is_cancelled = False
         self._stand_ins: set[int] = set()
         self._allocated: set[int] = set()  # storages, by id
@@ -89,7 +89,7 @@ class Sandbox(DispatchMode):
             if thread.ident is not None:
                 thread.join()
 
-    def backward(self, roots: list[Tensor]) -> None:
+    def backward(self, roots: list[Tensor], *, retain_graph: bool | None = None) -> None:
         """Run the backward pass, unless a gradient would reach a tensor outside the sandbox."""
         with modes_suspended():
             leaves = [leaf for leaf in map(leaf_of, nodes_behind(roots)) if leaf is not None and self._is_foreign(leaf)]
@@ -99,13 +99,14 @@ class Sandbox(DispatchMode):
                     "hold, and tracing it would change its gradient. Make it a parameter of the model, or detach it"
                 )
         # Given tensors, `backward` would step out of the function modes, and recompute without them.
-        torch.autograd.backward([get_gradient_edge(root) for root in roots], [torch.ones_like(root) for root in roots])
+        edges = [get_gradient_edge(root) for root in roots]
+        torch.autograd.backward(edges, [torch.ones_like(root) for root in roots], retain_graph)
 
     def dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         if self._is_cancelled:
             raise KeyboardInterrupt
-        if self._randomness.is_fixed(operator, args):
-            operator = torch.ops.aten.ones.default
+        if self.randomness.is_fixed(operator, args):
+            operator = torch.ops.aten.ones.default if self.randomness.lone_draw else torch.ops.aten.zeros.default
         return self._dispatch(operator, args, kwargs)
 
     def _dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
@@ -121,7 +122,7 @@ class Sandbox(DispatchMode):
                 self._written[key] = tensor.untyped_storage().clone()
         if self._written:
             args, kwargs = map_tensors(self._redirected, args, kwargs)
-        result = self._randomness.run(operator, args, kwargs) if schema.is_random else operator(*args, **kwargs)
+        result = self.randomness.run(operator, args, kwargs) if schema.is_random else operator(*args, **kwargs)
         borrowed = () if operator is torch.ops.aten.lift_fresh.default else map(_storage_of, inputs)
         self._allocated |= set(map(_storage_of, tensors_in([result]))).difference(borrowed)
         return result
@@ -174,7 +175,7 @@ class Sandbox(DispatchMode):
                 return work(*copies)  # type: ignore[arg-type]
 
     def _replacements(self) -> list[Replacement]:
-        return list(self._randomness.replacements(self.copy.files))
+        return list(self.randomness.replacements(self.copy.files))
 
     @contextlib.contextmanager
     def _cleaning_up(self) -> Iterator[None]:

@@ -9,11 +9,13 @@ change the estimate of memory. A value that is the same along a dimension is kep
 ones takes no memory at any size.
 
 Two things are assumed of unknown floats. They are finite. And a choice among them, such as a router's, is random, as
-in a new model: which experts a token visits does not change what it costs.
+in a new model: which experts a token visits does not change what it costs. Outside the model, a training step also
+reads values in order to log them, as in `loss.item()`. There, see `may_guess`, any number will do.
 """
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -47,6 +49,10 @@ _FILLS: dict[object, Callable[[Args], object]] = {
     **dict.fromkeys([aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero_], lambda args: 0),
     **dict.fromkeys([aten.full, aten.full_like, aten.new_full, aten.fill_], lambda args: args[-1]),
 }
+
+
+may_guess: contextvars.ContextVar[Callable[[Tensor], bool]] = contextvars.ContextVar("may_guess")
+"""Is asked before an unknown value is read. If it agrees, a number is 1, a lone flag False and a mask all True."""
 
 
 class UnknownValueError(RuntimeError):
@@ -160,7 +166,7 @@ def is_constant(meta: Tensor) -> bool:
 
 def real_value(meta: Tensor) -> Tensor:
     """A new CPU tensor with the layout of `meta`, and the values that it would have."""
-    value = _value_of(meta)
+    value = _value_of(meta) or _guessed(meta)
     if value is None:
         raise UnknownValueError("the model reads the values of a tensor that depends on its weights")
     return value.view_of(value.storage()).detach()
@@ -197,7 +203,7 @@ def run_with_values(operator: Operator, args: Args, kwargs: Kwargs) -> object:
         result = operator(args[0], indices)
         record(operator, args, kwargs, result)
         return result
-    values = map_tensors(lambda tensor: _value_of(tensor) or _UNKNOWN, args, kwargs)
+    values = map_tensors(lambda tensor: _value_of(tensor) or _guessed(tensor) or _UNKNOWN, args, kwargs)
     needs_shape_only = operator is aten.masked_select.default and values[0][0] is _UNKNOWN
     if needs_shape_only:
         values = (_filled(args[0], 0), *values[0][1:]), values[1]
@@ -261,11 +267,7 @@ def _run(operator: Operator, args: Args, kwargs: Kwargs, layouts: list[_Layout] 
     for layout in [*(layouts or ()), *map(_Layout.of, tensors_in(args))]:
         layout.check_size()
     # Each draw starts from the same seed, so that checkpointing's second pass gets what the first did.
-    return (
-        PrivateRandomness(fix_branches=False).run(operator, args, kwargs)
-        if schema.is_random
-        else operator(*args, **kwargs)
-    )
+    return PrivateRandomness().run(operator, args, kwargs) if schema.is_random else operator(*args, **kwargs)
 
 
 def _value_of(tensor: Tensor, is_constant: bool = False) -> _Value | None:
@@ -280,15 +282,21 @@ def _value_of(tensor: Tensor, is_constant: bool = False) -> _Value | None:
 def _assumed(operator: Operator, args: Args, unknown: Tensor) -> _Value | None:
     if not unknown.is_floating_point():
         return None
-    if operator.overloadpacket in _CHOICES and len(args) > 1:
+    if operator.overloadpacket in _CHOICES and len(args) > 1 and unknown.nbytes <= _MOST_BYTES:
         layout = _Layout.of(unknown)
 
         def scores() -> Tensor:
-            layout.check_size()
             return torch.rand(layout.shape, device="cpu", generator=torch.Generator().manual_seed(0)).to(layout.dtype)
 
         return _Value(_Contents(_Recipe(scores, is_constant=False), 0, layout), layout)
     return _filled(unknown, 0) if _checks_for_overflow(operator, args) else None
+
+
+def _guessed(unknown: Tensor) -> _Value | None:
+    if not may_guess.get(lambda _: False)(unknown):
+        return None
+    # The values fill a storage of their own, of which `unknown` may be only a view.
+    return _filled(torch.empty_like(unknown), unknown.dtype is not torch.bool or unknown.numel() > 1)
 
 
 def _checks_for_overflow(operator: Operator, args: Args) -> bool:
@@ -327,7 +335,7 @@ def _as_indices(index: Tensor | None) -> Sequence[Tensor | None]:
     """A boolean mask as the integer indices that it stands for."""
     if index is None or index.dtype is not torch.bool:
         return [index]
-    value = _value_of(index)
+    value = _value_of(index) or _guessed(index)
     if value is None:
         raise UnknownValueError("the model indexes with a mask that depends on its weights")
     return [torch.empty(int(value.compact().count_nonzero()), dtype=torch.long, device="meta")] * index.ndim

@@ -5,6 +5,7 @@ The step is traced on fake CPU tensors, since torch cannot run autograd or autoc
 CUDA's do. Paths are under aten/src/ATen.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch.nn import Module, functional
 
 from toolkit._backends.torch.autograd import Context
 from toolkit._backends.torch.dispatch import Args, Function, FunctionMode, Kwargs, tree_map_only
+from toolkit._base.dtype_names import dtype_name
 from toolkit._devices.kernels import AttentionCall, has_fused_attention
+from toolkit._tracing.isolation.switches import Replacement, original_of
 from toolkit._tracing.kernels.operators import autocast, operator
 from toolkit.errors import UnsupportedModelError
 
@@ -33,8 +36,8 @@ RETURN_FLOAT32 = frozenset({"softmax", "log_softmax", "sum", "cumsum", "cumprod"
 _ALSO_IN_FLOAT32 = frozenset({"__pow__", "__rpow__", "square", "interpolate"})
 
 
-def call_as_on_cuda(function: Function, args: Args, kwargs: Kwargs) -> object:
-    """For a `FunctionMode`."""
+def call_as_on_cuda(card: str, function: Function, args: Args, kwargs: Kwargs) -> object:
+    """For a `FunctionMode`, once it has the name of a card."""
     if torch.is_autocast_enabled("cpu"):
         name = getattr(function, "__name__", "")
         if name in RUN_IN_FLOAT32 or name in _ALSO_IN_FLOAT32:
@@ -44,9 +47,30 @@ def call_as_on_cuda(function: Function, args: Args, kwargs: Kwargs) -> object:
     if function is functional.multi_head_attention_forward:  # it calls attention and dropout, which must be seen
         if not hasattr(torch.overrides, "redispatch_function"):
             raise UnsupportedModelError("nn.MultiheadAttention can be traced for a GPU only on torch 2.13 or newer")
-        with FunctionMode(call_as_on_cuda):
+        with FunctionMode(functools.partial(call_as_on_cuda, card)):
             return torch.overrides.redispatch_function(function, (), args, kwargs)
+    if function is functional.scaled_dot_product_attention:
+        return _attention(card, *args, **kwargs)
     return _REPLACEMENTS.get(function, function)(*args, **kwargs)
+
+
+def autocast_replacements() -> list[Replacement]:
+    """What makes `torch.autocast("cuda")` in the user's code act on the fake tensors, which pass for a CPU's."""
+    construct = original_of(torch.autocast, "__init__")
+
+    def on_cpu(function: Function) -> Function:
+        return lambda *args: function(*("cpu" if argument == "cuda" else argument for argument in args or ["cuda"]))
+
+    def construct_on_cpu(
+        self: torch.autocast, device_type: str, dtype: torch.dtype | None = None, *args: object, **kwargs: object
+    ) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.float16
+        construct(self, device_type, dtype, *args, **kwargs)
+
+    names = "is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"
+    switches: list[Replacement] = [(torch, name, on_cpu(original_of(torch, name))) for name in names]
+    return [(torch.autocast, "__init__", construct_on_cpu), *switches]
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -155,6 +179,7 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _attention(
+    card: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -168,7 +193,7 @@ def _attention(
     bias = None if attn_mask is None else autocast(attn_mask)
     if bias is not None and bias.dtype is torch.bool:  # a window's mask, which each layer converts and keeps
         bias = query.new_empty(bias.shape)
-    if not _has_fused_kernel(query, key, value, bias):
+    if not _has_fused_kernel(card, query, key, value, bias):
         with torch.autocast("cpu", enabled=False):
             return _unfused_attention(query, key, value, bias, dropout_p)
     if bias is not None:
@@ -177,13 +202,12 @@ def _attention(
     return output
 
 
-def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+def _has_fused_kernel(card: str, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
     if query.ndim != 4:
         return False
-    is_grouped = key.shape[1] != query.shape[1]
-    return has_fused_attention(
-        AttentionCall(query.itemsize, query.shape[-1], value.shape[-1], bias is not None, is_grouped)
-    )
+    sizes, is_grouped = (query.shape[-1], value.shape[-1]), key.shape[1] != query.shape[1]
+    call = AttentionCall(dtype_name(query.dtype), query.itemsize, *sizes, bias is not None, is_grouped)
+    return has_fused_attention(call, card, tuple(map(int, torch.__version__.split(".")[:2])))
 
 
 def _unfused_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
@@ -205,7 +229,6 @@ _REPLACEMENTS: dict[Function, Function] = {
     functional.cross_entropy: _cross_entropy,
     functional.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
-    functional.scaled_dot_product_attention: _attention,
 }
 
 

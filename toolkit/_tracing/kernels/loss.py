@@ -1,4 +1,4 @@
-"""The loss that never holds all the logits, as in liger_kernel/ops/fused_linear_cross_entropy.py."""
+"""Losses that never hold all the logits. The chunked one follows liger_kernel/ops/fused_linear_cross_entropy.py."""
 
 import math
 
@@ -30,6 +30,11 @@ def chunked_loss(model: Module, head: Linear, call: Call) -> dict[str, Tensor]:
     with head.register_forward_pre_hook(intercept):
         model(*call.args, **{name: value for name, value in call.kwargs.items() if name != "labels"})
     return {"loss": _ChunkedLoss.apply(states.pop(), head.weight)}
+
+
+@operator("added_matmul")
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, as a GPU does it for 16-bit operands and a float32 sum: with no copy of any."""
 
 
 @operator("chunked_loss")

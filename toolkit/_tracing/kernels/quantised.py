@@ -45,10 +45,14 @@ def _out_features(layer: Linear) -> int:
     return layer.weight.shape[1 if _is_conv1d(layer) else 0]
 
 
-def packed_bytes(layer: Linear, scheme: Quantize) -> int:
+def packed_bytes(layer: Linear, scheme: Quantize, *, is_double: bool) -> int:
+    """With `is_double`, nf4's scales are quantised too, to a byte each."""
     count = layer.weight.numel()
     if scheme == "nf4":
-        return math.ceil(count / 2) + _SCALE_BYTES * math.ceil(count / _NF4_BLOCK)
+        scales = math.ceil(count / _NF4_BLOCK)
+        return math.ceil(count / 2) + (
+            scales + _SCALE_BYTES * math.ceil(scales / 256) if is_double else _SCALE_BYTES * scales
+        )
     return count + _SCALE_BYTES * _out_features(layer)
 
 

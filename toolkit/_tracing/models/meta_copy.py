@@ -1,5 +1,7 @@
 """A live model's copy on the meta device: whole and unpacked, however the original is sharded or quantised."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -10,9 +12,11 @@ from toolkit._inventory import Entry, Inventory
 from toolkit._tracing.isolation.copies import Copier
 from toolkit._tracing.isolation.values import meta_like
 
+_Module = TypeVar("_Module", bound=Module)
+
 
 @torch.inference_mode(False)
-def meta_copy(model: Module, inventory: Inventory) -> Module:
+def meta_copy(model: _Module, inventory: Inventory) -> _Module:
     """The copy's buffers keep their values, in case the model branches on them."""
     # A packed weight's own dtype is that of its codes, so its copy takes the dtype of the model's other weights.
     unpacked_dtype = next((entry.tensor.dtype for entry in inventory.parameters if not entry.packed), torch.float32)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _LONGEST_SEQUENCE = 2**24
 _MOST_TOKENS = 2**34  # in one micro-batch
 _USUAL_IMAGE_SIZE = 224  # for convolutional networks, which take any size and whose configs give none
+_TARGETS = {"targets", "target", "target_ids", "labels", "y"}
 _OTHER_MEDIA = ("pixel", "image", "video", "audio", "input_features")
 
 
@@ -37,7 +38,8 @@ def token_call(model: Module, length: int, batch_size: int = 1) -> Call:
     ids = _repeated(1, batch_size, length)
     config = getattr(model, "config", None)
     if not hasattr(config, "model_type"):
-        return Call((ids,), {})
+        # Without targets, a model such as nanoGPT skips its loss, and computes the logits of the last position only.
+        return Call((ids,), dict.fromkeys(_TARGETS.intersection(_argument_names(model)[2:3]), ids))
     batch = {"input_ids": ids}
     # Without a mask, models look for padding among the ids, and warn if they find any.
     if "attention_mask" in _argument_names(model):
@@ -50,13 +52,15 @@ def token_call(model: Module, length: int, batch_size: int = 1) -> Call:
     return Call((), batch)
 
 
-def training_call(model: Module, seq_len: int, batch_size: int) -> Call:
-    """Sequences with no padding, and the labels that the model's head takes."""
+def training_call(model: Module, seq_len: int, batch_size: int, *, is_padded: bool = False) -> Call:
+    """Sequences of token ids, and the labels that the model's head takes."""
     inner = next(transformers_in(model), None)
     # peft's wrapper shows the config of the model inside, and takes the same arguments. A user's own may not.
     if inner is None or getattr(model, "config", None) is not inner.config:
         return token_call(model, seq_len, batch_size)
     call = token_call(inner, seq_len, batch_size)
+    if is_padded and seq_len > 1 and "attention_mask" in call.kwargs:  # one such position is enough to need a mask
+        call.kwargs["attention_mask"] = torch.cat([_repeated(1, seq_len - 1), _repeated(0, 1)]).expand(batch_size, -1)
     return Call(call.args, call.kwargs | _labels(inner, seq_len, batch_size))
 
 
@@ -99,9 +103,15 @@ def also_takes_other_media(model: Module) -> bool:
 
 def made_up_sample(model: Module, length: int | None) -> Sample:
     """One example. `length` is that of its text; with None, a model that takes text beside its input gets its most."""
+    timm_shape = (getattr(model, "pretrained_cfg", None) or {}).get("input_size")
+    if timm_shape and length is None:
+        described = f"The input is one image of {'×'.join(map(str, timm_shape))}, as in the config."
+        return Sample(Call((_repeated(0.0, 1, *timm_shape),), {}), described)
     if takes_text_alone(model):
         if length is None:
-            raise ValueError("expected either seq_len or inputs, got neither. This model reads text: pass seq_len")
+            reads_text = any(hasattr(module, "num_embeddings") for module in model.modules())
+            advice = "This model reads text: pass seq_len" if reads_text else "Pass a batch as inputs="
+            raise ValueError(f"expected either seq_len or inputs, got neither. {advice}")
         return Sample(token_call(model, length), "")
 
     inner = next(transformers_in(model))

@@ -157,7 +157,7 @@ class BatchLog:
 
 def _run_again(model: Module, batch: _Batch) -> list[NonFiniteError]:
     """The faults in a pass of a copy of the model."""
-    sandbox = Sandbox(fix_branches=False)
+    sandbox = Sandbox(lone_draw=None)
     faults: list[NonFiniteError] = []
 
     def work(model: Module, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
