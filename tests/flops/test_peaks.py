@@ -128,7 +128,12 @@ def test_a_dtype_without_a_figure(name, dtype, message):
     ],
 )
 def test_memory(name, mebibytes):
-    assert capacity_of(name) == mebibytes * 2**20
+    assert 300 < mebibytes - capacity_of(name) / 2**20 < 800  # the driver's own
+
+
+@pytest.mark.parametrize(("name", "gibibytes"), [("T4", 14.56), ("L4", 22.03), ("A100 80GB", 79.25), ("4090", 23.64)])
+def test_memory_is_what_torch_reports(name, gibibytes):
+    assert round(capacity_of(name) / 2**30, 2) == gibibytes
 
 
 @pytest.mark.parametrize("name", ["A100", "V100", "RTX 4090 48GB", "NVIDIA A10-4Q", "NVIDIA Z1", "cpu"])

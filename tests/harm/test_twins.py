@@ -23,6 +23,10 @@ def _adamw_of(world):
     return lambda _: torch.optim.AdamW(world.model.parameters())
 
 
+def _step(model, batch):
+    return model(**batch).loss
+
+
 QUESTIONS = {
     "estimate_flops": lambda w: flops.estimate_flops(w.model.config, 9),
     "trace_flops, by length": lambda w: flops.trace_flops(w.model, 9),
@@ -34,6 +38,9 @@ QUESTIONS = {
     "estimate_memory, with the live optimizer": lambda w: memory.estimate_memory(
         w.model, 9, optimizer=lambda _: w.optimizer
     ),
+    "estimate_memory, of a step": lambda w: memory.estimate_memory(w.model, inputs=w.batch(), step=_step),
+    "estimate_memory, of a trainer": lambda w: memory.estimate_memory(w.trainer, batch_size=3),
+    "trace_flops, of a step": lambda w: flops.trace_flops(w.model, inputs=w.batch(), step=_step),
     "largest_batch": lambda w: memory.largest_batch(w.model, 9, device="cpu", capacity="200KiB"),
     "count_parameters": lambda w: params.count_parameters(w.model),
     "summary": lambda w: params.summary(w.model, io.StringIO(), stats=True),

@@ -60,6 +60,10 @@ class World:
         self.model = tiny_llama(hidden_size=16, intermediate_size=16, attention_dropout=0.1, use_cache=True)
         self.model.model.norm = nn.Sequential(Stateful(16), self.model.model.norm)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
+        rows = [{"input_ids": row, "labels": row} for row in self.batch()["input_ids"]]
+        settings = {"use_cpu": True, "report_to": "none", "eval_strategy": "epoch", "bf16": True}
+        arguments = transformers.TrainingArguments(str(folder), **settings)
+        self.trainer = transformers.Trainer(self.model, arguments, train_dataset=rows, eval_dataset=rows)
         self.train(1)
         self.model(**self.batch(6)).loss.backward()  # half of an accumulated step
         self.model.model.layers[0].eval()
@@ -95,6 +99,10 @@ class World:
                 for ours, theirs in zip(model.parameters(), self.optimizer.param_groups[0]["params"], strict=True)
             ],
             "optimizer": {key: _outline(value) for key, value in vars(self.optimizer).items()},
+            "trainer": [
+                {key: _outline(value) for key, value in vars(part).items()}
+                for part in (self.trainer, self.trainer.args, self.trainer.accelerator, self.trainer.accelerator.state)
+            ],
             "config": dict(vars(model.config)),
             **process_state(),
         }

@@ -185,7 +185,9 @@ def test_8_bit_state_is_that_of_bitsandbytes():
     pytest.importorskip("bitsandbytes")
     model = real.make_model(SMALL_LLAMA)
     optimizer = real.make_optimizer(model, "adamw_8bit")
+    optimizer.mng.register_module_override(model.model.embed_tokens, "weight", {"optim_bits": 32})  # as Trainer does
     real.train(model, optimizer, real.text_batch(8), precision="32-true", steps=1)
+    optimizer.mng.initialize()
     tensors = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
     state = sum(tensor.nbytes for tensor in {id(tensor): tensor for tensor in tensors}.values())
     assert estimate_memory(SMALL_LLAMA, 8, optimizer="adamw_8bit").optimizer == pytest.approx(state, rel=0.002)

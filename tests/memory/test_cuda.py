@@ -8,6 +8,7 @@ from tests.flops.reference import TRANSFORMERS_5
 from tests.memory import real
 from tests.memory.real import SMALL_LLAMA
 from tests.support.versions import needs_torch
+from toolkit._devices.kernels import AttentionCall, has_fused_attention
 from toolkit._tracing.kernels import cuda
 from toolkit.memory import estimate_memory
 
@@ -66,3 +67,29 @@ def test_torchs_own_transformer_keeps_no_scores():
 def test_an_optimizer_left_to_choose_uses_foreach():
     own, named = (estimate_memory(SMALL_LLAMA, 8, optimizer=kind) for kind in (torch.optim.AdamW, "adamw_foreach"))
     assert (own.peak, own.phase) == (named.peak, "optimizer")
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "is_grouped", "version", "is_fused"),
+    [
+        ("Tesla T4", "bfloat16", False, (2, 14), False),
+        ("V100 32GB", "bfloat16", False, (2, 14), False),
+        ("Tesla T4", "float16", False, (2, 6), True),
+        ("Tesla T4", "float16", True, (2, 13), False),
+        ("A100 40GB", "bfloat16", True, (2, 6), True),
+        ("A100 40GB", "float32", True, (2, 13), False),
+        ("A100 40GB", "float32", True, (2, 14), True),
+        ("MI300X", "float32", True, (2, 14), False),
+    ],
+)
+def test_fused_attention_depends_on_the_card_and_on_torch(card, dtype, is_grouped, version, is_fused):
+    call = AttentionCall(dtype, getattr(torch, dtype).itemsize, 64, 64, False, is_grouped)
+    assert has_fused_attention(call, card, version) == is_fused
+
+
+def test_a_t4_keeps_the_scores_in_bfloat16_and_has_no_flash_attention():
+    llama = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 256, "num_attention_heads": 4}
+    t4, l4 = (estimate_memory(llama, 2048, device=card, loss="chunked").activations for card in ("T4", "L4"))
+    assert t4 - l4 > 4 * 2048**2 * 4
+    with pytest.raises(ValueError, match="flash_attention_2 does not run on T4"):
+        estimate_memory(llama, 8, device="T4", attn_implementation="flash_attention_2")

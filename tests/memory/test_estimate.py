@@ -144,7 +144,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(capacity, monkeypatch):
         ({"capacity": "24GiB"}, 24 * 2**30),
         ({"capacity": " 7.5 Gb"}, 7_500_000_000),
         ({"capacity": 8e9, "device": "a card of the future"}, 8_000_000_000),
-        ({"device": "NVIDIA A100-SXM4-40GB"}, 40 * 2**30),
+        ({"device": "NVIDIA A100-SXM4-40GB"}, int(39.25 * 2**30)),
         ({"device": torch.device("cpu")}, None),
     ],
 )

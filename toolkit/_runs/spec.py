@@ -39,12 +39,12 @@ class Setup(TypedDict, total=False):
 
     precision: Precision
     """By default "bf16-mixed": float32 weights under autocast."""
+    optimizer: OptimizerName | OptimizerFactory
+    """By default "adamw", which is fused. A function is given the parameters, and returns an optimizer or several."""
     dtype: Dtype | torch.dtype | None
     """That of the stored weights, such as "bfloat16" under "bf16-mixed". By default it follows from `precision`."""
     adapter_dtype: Dtype | torch.dtype | None
     """That of peft's adapters. By default float32, as peft makes them."""
-    optimizer: OptimizerName | OptimizerFactory
-    """By default "adamw", which is fused. A function is given the parameters, and returns an optimizer or several."""
     recompute: Recompute | None
     """"full" checkpoints every layer."""
     accumulation: int
@@ -140,7 +140,7 @@ class RunSpec:
 
     def described(self) -> dict[str, object]:
         """The options as plain data."""
-        values = {name: getattr(self, name) for name in Setup.__annotations__ if name != "capacity"}
+        values = {name: getattr(self, name) for name in ("device", *Setup.__annotations__) if name != "capacity"}
         values["device"] = self.device.name
         if callable(self.optimizer):
             values["optimizer"] = getattr(self.optimizer, "__name__", type(self.optimizer).__name__)

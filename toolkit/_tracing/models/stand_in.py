@@ -194,7 +194,10 @@ def _cast_parameters(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
 
 
 def _cast(model: Module, dtype: torch.dtype, keep: Collection[Tensor] = ()) -> None:
-    _cast_parameters(set(model.parameters()).difference(keep), dtype)
+    parameters = [weight for weight in model.parameters() if weight.dtype != dtype and weight not in keep]
+    if not parameters:  # it was loaded so, and any buffer of another dtype is meant to be
+        return
+    _cast_parameters(parameters, dtype)
     for module in model.modules():
         buffers: Any = own_buffers(module)
         for name, buffer in buffers.items():

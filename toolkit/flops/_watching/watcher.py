@@ -128,7 +128,7 @@ class Watcher:
             flops, problem = self._traced()
             self._matmuls = 0  # tracing is not to be spared by a forecast
         elif problem is None and not is_hidden and flops is not None and not any(account.is_model for account in flops):
-            problem = "no matmul of a training pass was seen in a step, as happens when a CUDA graph is replayed"
+            problem = "no matmul of a training pass was seen in a step: gradients are off, or a CUDA graph is replayed"
         failure, self._counter.failure = self._counter.failure, None
         if failure is not None:
             problem = f"counting failed ({type(failure).__name__}: {failure})"
