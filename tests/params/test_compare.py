@@ -215,3 +215,13 @@ def test_a_state_dict_that_is_no_copy_is_pointed_out():
     model.bias.data += 1
     with pytest.warns(UserWarning, match="shares its memory with the model"):
         compare_parameters(start, model)
+
+
+def test_names_that_collide_in_a_file(tmp_path):
+    states = [{"a": {"b": torch.tensor([value])}, "a.b": torch.ones(1)} for value in (2.0, 3.0)]
+    for number, state in enumerate(states):
+        torch.save(state, tmp_path / f"{number}.pt")
+    first, second = (open_checkpoint(tmp_path / f"{number}.pt") for number in range(2))
+    diff = compare_parameters(first, second)
+    assert (diff.changed, diff.unchanged) == (("a.b",), ("'a.b'",))
+    assert compare_parameters(first, states[0]).same

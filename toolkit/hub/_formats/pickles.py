@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from toolkit._backends import pure_pickle
+from toolkit._base.dotted_names import with_unique_names
 from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
 
@@ -181,7 +182,7 @@ def leaves(tree: Any, kind: type | tuple[type, ...], name: str) -> Iterator[tupl
     barren: set[int] = set()  # containers without such a value, and those being walked, which a cycle would re-enter
     count = 0
 
-    def walk(container: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    def walk(container: Any, prefix: str, spell: Callable[[object], str]) -> Iterator[tuple[str, Any]]:
         nonlocal count
         count_before = count
         barren.add(id(container))
@@ -190,13 +191,18 @@ def leaves(tree: Any, kind: type | tuple[type, ...], name: str) -> Iterator[tupl
                 count += 1
                 if count > MAX_LEAVES:
                     raise CorruptFileError(printable(f"{name} names more tensors than the limit of {MAX_LEAVES:,}"))
-                yield f"{prefix}{key}", value
+                yield prefix + spell(key), value
             elif isinstance(value, (Call, *_CONTAINERS)) and id(value) not in barren:
-                yield from walk(value, f"{prefix}{key}.")
+                yield from walk(value, f"{prefix}{spell(key)}.", spell)
         if count > count_before:
             barren.discard(id(container))
 
-    return walk(tree, "")
+    def walk_all(spell: Callable[[object], str]) -> Iterator[tuple[str, Any]]:
+        nonlocal count
+        count = 0
+        return walk(tree, "", spell)
+
+    return iter(with_unique_names(walk_all).items())
 
 
 def _children(container: Any) -> Iterable[tuple[Any, Any]]:
