@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-NAMES = ["startup", "params", "tokenizer", "vision", "hub", "flops", "memory", "throughput", "testing"]
+NAMES = ["startup", "params", "tokenizer", "vision", "hub", "checkpoints", "flops", "memory", "throughput", "testing"]
 
 
 def main() -> int:

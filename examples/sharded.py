@@ -3,7 +3,7 @@
 torchrun --nproc-per-node 2 examples/sharded.py              # FSDP2
 torchrun --nproc-per-node 2 examples/sharded.py --deepspeed  # ZeRO-3
 
-Only the two classes differ: toolkit's calls are the same for both.
+Only the two classes differ. Run it again, and it resumes from its last save in outputs/.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from toolkit.checkpoints import CheckpointManager
 from toolkit.flops import ThroughputMeter
 from toolkit.hub import verify_checkpoint
 from toolkit.params import GradientMonitor, count_parameters, gradient_report
@@ -32,6 +33,7 @@ class Fsdp2:
             fully_shard(module, mesh=mesh)
         self.model = model
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        self.manager = CheckpointManager("outputs/fsdp2", keep=2, model=model, optimizer=self.optimizer)
 
     def backward(self, loss):
         loss.backward()
@@ -40,12 +42,11 @@ class Fsdp2:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def save(self, folder):
-        from torch.distributed import checkpoint
-        from torch.distributed.checkpoint.state_dict import get_state_dict
+    def resume(self):
+        return self.manager.resume()
 
-        weights, optimizer_state = get_state_dict(self.model, self.optimizer)
-        checkpoint.save({"model": weights, "optimizer": optimizer_state}, checkpoint_id=folder)
+    def save(self, step):
+        return self.manager.save(step)
 
 
 class Zero3:
@@ -66,8 +67,14 @@ class Zero3:
     def step(self):
         self.model.step()
 
-    def save(self, folder):
-        self.model.save_checkpoint(folder)
+    def resume(self):
+        if Path("outputs/zero3/latest").exists():
+            self.model.load_checkpoint("outputs/zero3")
+        return self.model.global_steps
+
+    def save(self, step):
+        self.model.save_checkpoint("outputs/zero3")  # DeepSpeed has its own format
+        return "outputs/zero3"
 
 
 def say(result):
@@ -76,8 +83,10 @@ def say(result):
 
 
 def train(run):
+    done = run.resume()
+    say(f"starting after step {done} of {STEPS}")
     with GradientMonitor(run.model) as monitor, ThroughputMeter.for_model(run.model) as meter:
-        for step in range(1, STEPS + 1):
+        for step in range(done + 1, STEPS + 1):
             ids = (torch.randint(512, (BATCH_SIZE, 1)) + torch.arange(64)) % 512  # the model learns to count
             loss = run.model(input_ids=ids, labels=ids).loss
             run.backward(loss)
@@ -88,6 +97,11 @@ def train(run):
             rates = meter.step()
             if step % 5 == 0:
                 say(f"step {step:2}  loss {loss.item():.2f}  {rates}")
+            if step % 10 == 0:
+                with meter.pause():
+                    folder = run.save(step)  # every rank must call it
+                    if dist.get_rank() == 0:
+                        print(verify_checkpoint(folder, values=True))
 
 
 def main():
@@ -106,12 +120,6 @@ def main():
 
     torch.manual_seed(dist.get_rank())  # and draws batches of its own
     train(run)
-
-    folder = Path("outputs", "zero3" if use_deepspeed else "fsdp2")
-    run.save(folder)
-    dist.barrier()  # the other ranks' files must be complete too
-    if dist.get_rank() == 0:
-        print(verify_checkpoint(folder, values=True))
     dist.destroy_process_group()
 
 

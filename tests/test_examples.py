@@ -60,6 +60,10 @@ def test_plain_loop(tmp_path):
     done = run("plain_loop.py", folder=tmp_path)
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"^step .* tokens/s, .* real, .* trained, .*FLOP/s", done.stdout, re.MULTILINE)) == 3
+    last = tmp_path / "outputs/plain_loop/step-00000015"
+    whole_run = last.rename(tmp_path / "whole run")
+    assert "starting after step 10" in run("plain_loop.py", folder=tmp_path).stdout
+    assert (last / "model.safetensors").read_bytes() == (whole_run / "model.safetensors").read_bytes()
 
 
 @pytest.mark.skipif(not find_spec("trl"), reason="trl is not installed")

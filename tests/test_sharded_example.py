@@ -47,5 +47,6 @@ def test_it_gives_the_unsharded_models_figures(tmp_path, unsharded, backend, fla
     assert float(norm) == pytest.approx(true_norm, rel=1e-3)
     first, *_, last = map(float, re.findall(r"^step .* loss (\S+) .* MFU ", done.stdout, re.MULTILINE))
     assert last < first / 1.5
-    assert f"{Path('outputs', backend)}: ok" in done.stdout
+    assert len(re.findall(rf"outputs.{backend}\S*: ok$", done.stdout, re.MULTILINE)) == 2
+    assert done.stdout.count("good for loading and resuming" if backend == "fsdp2" else "good for resuming") == 2
     assert "TrainingWarning" not in done.stderr

@@ -5,6 +5,7 @@ Import the module that you need; but for the callbacks, none loads torch until a
 - `toolkit.params`: parameter counts, freezing, gradient health, and what changed
 - `toolkit.tokenizer`: labelling chats, adding tokens, decoding, and seeing what the loss is computed on
 - `toolkit.vision`: boxes, masks, keypoints, heat maps and image grids
+- `toolkit.checkpoints`: loading weights into a model, and saving a loop so that it resumes exactly
 - `toolkit.hub`: files and checkpoints that arrive whole, and whether a run can resume from one
 - `toolkit.flops`: training FLOPs and utilisation
 - `toolkit.memory`: whether a training run will fit, and what would

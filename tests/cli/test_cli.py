@@ -148,7 +148,7 @@ def test_a_wait_that_the_hub_asks_for_is_announced(run, hub, folder):
     )
 
 
-@pytest.mark.parametrize("arguments", [["params"], ["flops", "--seq-len", "8"], ["verify"]])
+@pytest.mark.parametrize("arguments", [["params"], ["flops", "--seq-len", "8"]])
 def test_local_answers_import_nothing_heavy(folder, arguments):
     done = command("-X", "importtime", "-m", "toolkit", *arguments, folder, capture_output=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -14,13 +14,15 @@ from toolkit.hub import cached_file, get_checkpoint_shard_files, verify_checkpoi
 def test_a_sound_checkpoint(tmp_path):
     report = verify_checkpoint(write(tmp_path, sharded()), hashes=True)
     assert report
-    assert str(report) == f"{tmp_path}: ok\n3 files (0 hashed), 6 tensors, 216 B"
+    assert str(report) == f"{tmp_path}: ok\n3 files (0 hashed), 6 tensors, 216 B; good for loading, not for resuming"
     counts = {"files": 3, "hashed": 0, "tensors": 6, "nbytes": 216}
     assert report.to_dict() == {
         "source": str(tmp_path),
         "problems": [],
         "notes": [],
         "conclusive": True,
+        "loadable": True,
+        "resumable": False,
         "ok": True,
         **counts,
     }

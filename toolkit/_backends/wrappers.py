@@ -71,3 +71,19 @@ def optimizer_layers(optimizer: object) -> list[object]:
     while (inner := getattr(layers[-1], "optimizer", None)) is not None and inner not in layers:
         layers.append(inner)
     return layers
+
+
+def bare_keys(model: Module, keys: Collection[str]) -> dict[str, str]:
+    """For each key of a model's state dict, the key that the model would have without its wrappers."""
+
+    def bare(key: str) -> str:
+        module: Module | None = model
+        kept = []
+        for part in key.split("."):
+            module = unwrapped(module, WRAPPER_KEYS - {part}) if module is not None else None  # some hide their key
+            if module is None or not is_wrapper(module, part):
+                kept.append(part)
+            module = module._modules[part] if module is not None and part in module._modules else None
+        return ".".join(kept)
+
+    return {key: bare(key) for key in keys}

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     parser.add_argument("--hashes", action="store_true", help="also compare cached files with the Hub's hashes")
     parser.add_argument("--values", action="store_true", help="also read every tensor, for NaN and infinity")
+    parser.add_argument("--step", type=int, help="the save to check among numbered files; by default the newest")
 
 
 def run(args: argparse.Namespace) -> Answer:
@@ -19,6 +20,7 @@ def run(args: argparse.Namespace) -> Answer:
         args.model,
         hashes=args.hashes,
         values=args.values,
+        step=args.step,
         filename=args.filename,
         revision=args.revision,
         subfolder=args.subfolder,

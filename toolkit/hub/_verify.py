@@ -1,22 +1,30 @@
 """Everything that is wrong with a checkpoint, at once."""
 
-import contextlib
+import dataclasses
+import posixpath
 from dataclasses import dataclass
 
 from toolkit._base.checkpoint_errors import SeveralCheckpointsError, ZeroCheckpointError
 from toolkit._base.results import TabularResult
 from toolkit._base.text import Table, counted, format_bytes, printable
 from toolkit.errors import CorruptFileError, MissingFileError
-from toolkit.hub._audit.findings import Findings
+from toolkit.hub._audit.findings import Findings, Use
 from toolkit.hub._audit.folder import FolderCheck
-from toolkit.hub._audit.rivals import check_rival
+from toolkit.hub._audit.layouts import check_save
+from toolkit.hub._audit.pretrained import check_models
 from toolkit.hub._audit.weights import check_checkpoint
-from toolkit.hub._checkpoint import Checkpoint, find_checkpoint, open_source_of
-from toolkit.hub._checkpoint.finding import rivals_in
+from toolkit.hub._checkpoint import find_checkpoint, open_source_of
 from toolkit.hub._header import total_bytes
 from toolkit.hub._paths import StrPath, relative_name
 from toolkit.hub._sources import Access
 from toolkit.hub._sources.base import Folder
+
+_USES = {
+    (True, True): "loading and resuming",
+    (True, False): "loading, not for resuming",
+    (False, True): "resuming, not for loading",
+    (False, False): "neither loading nor resuming",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class CheckpointReport(TabularResult):
     >>> print(CheckpointReport("run-7", ("b.safetensors is missing",), files=2, tensors=9, nbytes=2048))
     run-7: 1 problem
       b.safetensors is missing
-    2 files (0 hashed), 9 tensors, 2.0 KiB
+    2 files (0 hashed), 9 tensors, 2.0 KiB; good for neither loading nor resuming
 
     Attributes:
         source: The folder or repo.
@@ -37,6 +45,8 @@ class CheckpointReport(TabularResult):
         nbytes: Their size, with tied ones counted once.
         notes: What could not be checked or was left unread, and why.
         conclusive: False if one of the notes leaves the verdict open. The report is then not `ok`.
+        loadable: Whether the model can be loaded from it, with its config and tokenizer if it has them.
+        resumable: Whether it has an optimizer's state, and all else that its trainer needs to go on.
     """
 
     source: str
@@ -47,6 +57,8 @@ class CheckpointReport(TabularResult):
     nbytes: int = 0
     notes: tuple[str, ...] = ()
     conclusive: bool = True
+    loadable: bool = False
+    resumable: bool = False
 
     @property
     def ok(self) -> bool:
@@ -66,6 +78,8 @@ class CheckpointReport(TabularResult):
         totals = f"{counted(self.files, 'file')} ({self.hashed:,} hashed)"
         if self.tensors:  # a ZeRO folder has only flat shards, which do not say how many the model has
             totals += f", {counted(self.tensors, 'tensor')}, {format_bytes(self.nbytes)}"
+        if self.conclusive:
+            totals += f"; good for {_USES[self.loadable, self.resumable]}"
         return Table([], [], "", lines, [totals] if self.files else [])
 
 
@@ -74,6 +88,7 @@ def verify_checkpoint(
     *,
     hashes: bool = False,
     values: bool = False,
+    step: int | None = None,
     filename: str | None = None,
     revision: str | None = None,
     subfolder: str | None = "",
@@ -87,13 +102,15 @@ def verify_checkpoint(
     >>> report.ok, report.tensors
     (True, 82)
 
-    In a local folder, every file of the save is checked, such as the optimizer's. Files that `torch.save` wrote are
-    read in full for their checksums. Safetensors have none, and are judged by their headers and sizes.
+    The names and shapes are held against the model that the config describes. In a local folder, every file of the
+    save is checked, such as the tokenizer and the optimizer's state. Files that `torch.save` wrote are read in full for
+    their checksums. Safetensors have none, and are judged by their headers, sizes and ends.
 
     Args:
         path_or_repo_id: A folder, a file, a Hub repo or a URL prefix.
         hashes: Whether to compare the shards that are in the Hub's cache with the Hub's hashes.
         values: Whether to read every tensor, a piece at a time, for NaN and infinity. It downloads a remote checkpoint.
+        step: The save to check in a folder of numbered files, such as `model_600.pt`; by default the newest.
         filename: The only index or file to check. The other arguments are `cached_file`'s.
 
     Returns:
@@ -105,23 +122,28 @@ def verify_checkpoint(
     findings = Findings()
     access = Access(revision, token, cache_dir, local_files_only)
     with open_source_of(path_or_repo_id, access, subfolder, filename) as source:
-        names_one_file = bool(filename or source.named_file)
-        local_folder = source if isinstance(source, Folder) and not names_one_file else None
-        checkpoint = None
+        folder, file = relative_name("subfolder", subfolder), filename or source.named_file
+        is_local_folder = isinstance(source, Folder) and not file
+        if step is not None and not is_local_folder:
+            raise ValueError(f"step is {step!r}, but only a local folder has steps to choose from")
         try:
-            checkpoint = find_checkpoint(source, subfolder, filename, warn=False)
+            if isinstance(source, Folder) and not file:
+                offline = dataclasses.replace(access, local_files_only=True)  # for the config of an adapter's base
+                headers = check_save(FolderCheck(source, folder, offline, findings, values=values), step, hashes=hashes)
+            else:
+                checkpoint = find_checkpoint(source, subfolder, filename, warn=False)
+                headers, is_whole = check_checkpoint(checkpoint, findings, hashes=hashes, values=values)
+                if not file:
+                    check_models(checkpoint, headers if is_whole else {}, access, findings)
         except ZeroCheckpointError as error:
-            if local_folder is None:
-                findings.cannot_check(f"{error}. It can be checked only in a local folder")
+            headers = {}
+            findings.cannot_check(f"{error}. It can be checked only in a local folder")
         except SeveralCheckpointsError as error:
             return CheckpointReport(source.label, (), notes=(printable(str(error)),), conclusive=False)
         except (MissingFileError, CorruptFileError) as error:
             return CheckpointReport(source.label, (printable(str(error)),))
-        headers = check_checkpoint(checkpoint, findings, hashes=hashes, values=values) if checkpoint else {}
-        if local_folder is not None:
-            _check_the_rest(local_folder, relative_name("subfolder", subfolder), checkpoint, findings, values)
     return CheckpointReport(
-        source.label,
+        printable(posixpath.join(source.label, folder, file)) if file else source.label,
         tuple(map(printable, findings.problems)),
         files=findings.files,
         hashed=findings.hashed,
@@ -129,20 +151,6 @@ def verify_checkpoint(
         nbytes=total_bytes(headers),
         notes=tuple(map(printable, findings.notes)),
         conclusive=findings.is_conclusive,
+        loadable=findings.has_weights and Use.LOADING not in findings.ruled_out,
+        resumable=findings.has_training_state and Use.RESUMING not in findings.ruled_out,
     )
-
-
-def _check_the_rest(
-    source: Folder, folder: str, checkpoint: Checkpoint | None, findings: Findings, values: bool
-) -> None:
-    """Check what the folder holds beside the checkpoint."""
-    rest = FolderCheck(source, findings, values=values)
-    if checkpoint is not None:
-        rest.pass_over(checkpoint)
-        for entry in checkpoint.entries:
-            for rival in rivals_in(source, entry):
-                check_rival(source, entry, rival, findings)
-                rest.done.add(rival)  # it is not what loaders take, so its own state is no part of the verdict
-                with contextlib.suppress(CorruptFileError):
-                    rest.pass_over(find_checkpoint(source, "", rival))
-    rest.check_save(folder, (source.root / folder).resolve().name)

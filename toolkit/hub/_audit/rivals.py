@@ -25,7 +25,7 @@ def check_rival(source: Source, taken: str, rival: str, findings: Findings) -> N
         return
     is_taken_newer = source.fetch(taken).stat().st_mtime_ns > source.fetch(rival).stat().st_mtime_ns
     age, stale = ("an older", rival) if is_taken_newer else ("a newer", taken)
-    findings.problems.append(
+    findings.add_problem(
         f"{taken}, which loaders take, shadows {age} checkpoint with other weights, {rival}. "
         f"Remove {stale} if it is stale"
     )

@@ -1,53 +1,98 @@
-"""Which files a save of Trainer, Accelerate or DeepSpeed must have, going by the order in which each writes them."""
+"""What Trainer, Accelerate and DeepSpeed need to resume, going by what each writes and reads, and in which order."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from toolkit._base.text import abridge
-from toolkit.hub._audit.findings import Findings
-from toolkit.hub._checkpoint.names import LATEST
+from toolkit.hub._audit.findings import Findings, Use
+from toolkit.hub._checkpoint.names import FSDP_SUBFOLDER
 
 _TRAINER_STATE = "trainer_state.json"
 _TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
-_OPTIMIZER = re.compile(r"optimizer(\.pt|\.bin|_0)|rank\d+-of-\d+-optimizer\.pt")  # `optimizer_0` is FSDP's subfolder
+# `optimizer_0` is FSDP's subfolder.
+_OPTIMIZER = re.compile(r"optimizer(\.pt|\.bin|_0|(_0)?_rank\d+\.bin)|rank\d+-of-\d+-optimizer\.pt")
+_FSDP_WEIGHTS_BY_OPTIMIZER = {"optimizer.bin": "pytorch_model_fsdp.bin", "optimizer_0": FSDP_SUBFOLDER}
+_ACCELERATE_FILE = re.compile(r"random_states_\d+\.pkl|scheduler\.bin")
 _MOST_RANKS = 100_000  # so that a damaged count cannot take for ever
 
+EngineState = Mapping[str, Any]
+"""What a file of DeepSpeed's model states holds."""
 
-def check_trainer_save(folder_name: str, names: Collection[str], findings: Findings) -> None:
-    """`Trainer._save_checkpoint` writes the model, the optimizer, the scheduler, the generators, and its state last."""
-    has_generators = any(name.startswith("rng_state") for name in names)
-    has_optimizer = any(map(_OPTIMIZER.fullmatch, names))
-    has_scheduler = "scheduler.pt" in names
+
+def check_training_state(
+    folder_name: str, names: Collection[str], world_size: int, engine: EngineState | None, findings: Findings
+) -> None:
+    """`names` are the folder's files and subfolders, and `world_size` is what Trainer's arguments record, or 1."""
+    has_optimizer = engine is not None or any(map(_OPTIMIZER.fullmatch, names))
+    has_arguments = "training_args.bin" in names
     is_in_a_run = bool(_TRAINER_FOLDER.fullmatch(folder_name))
-    wrote_arguments = "training_args.bin" in names
-    if _TRAINER_STATE not in names:
-        # The model that a run ends with has only the arguments beside it, and another loop's save has not those.
-        if wrote_arguments and (is_in_a_run or has_optimizer or has_scheduler or has_generators):
-            findings.problems.append(
-                f"{_TRAINER_STATE} is missing: Trainer writes it last, and cannot resume without it"
-            )
-    elif LATEST in names:
-        return  # DeepSpeed keeps the optimizer, and perhaps the scheduler, in its own subfolder
-    elif not (has_optimizer or has_scheduler or has_generators):
+    has_more = has_optimizer or any(name.startswith(("rng_state", "scheduler.pt")) for name in names)
+    findings.has_training_state |= has_optimizer
+    if any(map(_ACCELERATE_FILE.fullmatch, names)) or ("optimizer.bin" in names and not has_arguments):
+        lacking = _lacking_for_accelerate(names, has_optimizer)
+    elif _TRAINER_STATE in names and has_more:
+        lacking = _lacking_for_trainer(names, has_optimizer, world_size, engine)
+    elif _TRAINER_STATE not in names and ((has_arguments and has_more) or (is_in_a_run and _could_be_trainers(names))):
+        lacking = {_TRAINER_STATE: "Trainer writes it last, and cannot resume without it"}
+    else:
+        lacking = {}
+    for name, consequence in lacking.items():
+        findings.add_problem(f"{name} is missing: {consequence}", Use.RESUMING)
+    if not (has_optimizer or lacking) and (_TRAINER_STATE in names or "random_states_0.pkl" in names):
         findings.notes.append(
             "there is no optimizer state, so a run that resumes from this starts its optimizer afresh"
         )
-    elif not (has_optimizer and has_scheduler):
-        missing = "scheduler.pt" if has_optimizer else "optimizer.pt"
-        findings.problems.append(f"{missing} is missing, so Trainer would resume with a fresh optimizer and scheduler")
 
 
-def check_accelerate_save(names: Collection[str], findings: Findings) -> None:
-    """`Accelerator.save_state` writes the models, the optimizers, the schedulers, and the generators last."""
-    is_accelerates = "optimizer.bin" in names and "training_args.bin" not in names
-    if is_accelerates and "random_states_0.pkl" not in names:
-        findings.problems.append(
-            "random_states_0.pkl is missing: Accelerate writes it last, so the save may be partial"
+def _could_be_trainers(names: Collection[str]) -> bool:
+    """Whether a `checkpoint-N` may be Trainer's, killed early. It writes its arguments before `optimizer.pt`."""
+    return "training_args.bin" in names or not {"optimizer.pt", ".metadata", "model_index.json"} & set(names)
+
+
+def _lacking_for_trainer(
+    names: Collection[str], has_optimizer: bool, world_size: int, engine: EngineState | None
+) -> dict[str, str]:
+    """Trainer passes over most missing files with at most a line in its log, and trains on."""
+    lacking = {}
+    if not has_optimizer:
+        optimizer = "optimizer_0/" if FSDP_SUBFOLDER in names else "optimizer.pt"
+        lacking[optimizer] = "Trainer would resume with a fresh optimizer and scheduler"
+    if "scheduler.pt" not in names and not (engine and engine.get("lr_scheduler")):
+        lacking["scheduler.pt"] = "Trainer would " + (
+            "fail" if engine else "resume with a fresh optimizer and scheduler"
         )
+    for optimizer, weights in _FSDP_WEIGHTS_BY_OPTIMIZER.items():
+        if optimizer in names and weights not in names:
+            lacking[weights] = "under FSDP, Trainer resumes from these weights"
+    if "rng_state.pth" not in names:
+        is_one_process = world_size == 1 and not any(name.startswith("rng_state_") for name in names)
+        absent = ["rng_state.pth"] if is_one_process else absent_ranks("rng_state_{}.pth", names, max(2, world_size))
+        if absent:
+            lacking[abridge(absent, 3)] = "a resumed run would draw other random numbers, as for dropout"
+    return lacking
 
 
-def check_zero_save(prefix: str, names: Collection[str], model_states: Mapping[str, Any], findings: Findings) -> None:
+def _lacking_for_accelerate(names: Collection[str], has_optimizer: bool) -> dict[str, str]:
+    """`save_state` writes the models, the optimizers, the schedulers, and each rank's random state last."""
+    lacking = {}
+    if not has_optimizer and "scheduler.bin" in names:
+        lacking["optimizer.bin"] = "there is a scheduler for it, and load_state would fail"
+    if absent := absent_ranks("random_states_{}.pkl", names):
+        lacking[abridge(absent, 3)] = "Accelerate writes it last, so the save may be partial"
+    return lacking
+
+
+def absent_ranks(template: str, names: Iterable[str], at_least: int = 1) -> list[str]:
+    """The files of this template, with a rank in its `{}`, that are missing below the highest rank."""
+    before, _, after = template.partition("{}")
+    pattern = re.compile(rf"{re.escape(before)}(\d+){re.escape(after)}")
+    ranks = {int(match[1]) for match in map(pattern.fullmatch, names) if match}
+    count = min(max(at_least, max(ranks, default=0) + 1), _MOST_RANKS)
+    return [f"{before}{rank}{after}" for rank in range(count) if rank not in ranks]
+
+
+def check_zero_save(prefix: str, names: Collection[str], model_states: EngineState, findings: Findings) -> None:
     """Each rank writes files of its own, and every file of model states records how many ranks there were."""
     stage = model_states.get("ds_config", {}).get("zero_optimization", {}).get("stage", 0)
     has_optimizer_files = any(re.search(r"zero_pp_rank_.*_optim_states", name) for name in names)
@@ -67,6 +112,6 @@ def check_zero_save(prefix: str, names: Collection[str], model_states: Mapping[s
                 expected.append(f"{precision}zero_pp_rank_{data_rank}_{model_part}_optim_states.pt")
     missing = [prefix + name for name in expected if name not in names]
     if missing:
-        findings.problems.append(
+        findings.add_problem(
             f"DeepSpeed's save from {len(data_ranks) * len(model_ranks)} ranks lacks {abridge(missing)}"
         )

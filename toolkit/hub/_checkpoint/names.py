@@ -30,7 +30,23 @@ TRAINING_STATE = re.compile(
     r"(?i)training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict|custom_checkpoint"
 )
 SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>.*)")
+RANK_SLICES = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")  # one rank's file of a distributed save
 ZERO_STATES = re.compile(r".*mp_rank_\d+_(?P<kind>model|optim)_states\.pt")
+
+
+def library_of(name: str) -> str | None:
+    """The library whose `from_pretrained` looks for a file of this name, perhaps as a variant such as `fp16`."""
+    if RANK_SLICES.fullmatch(name):
+        return "transformers"
+    stem = name.partition(".")[0]
+    is_pytorch = ".safetensors" in name or ".bin" in name
+    libraries = (library for library, names in NAMES_BY_LIBRARY.items() if stem in (n.partition(".")[0] for n in names))
+    return next(libraries, None) if is_pytorch else None
+
+
+def config_of(name: str) -> str:
+    """The name of the config that belongs with a file of weights."""
+    return "adapter_config.json" if library_of(name) == "peft" else "config.json"
 
 
 def is_whole_checkpoint_name(name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import NoReturn, Self, TypeVar
 
 from toolkit._base.text import abridge, printable
 from toolkit.errors import CorruptFileError, HubError, MissingFileError, UnreachableError
+from toolkit.hub._checkpoint.names import is_gguf_shard
 from toolkit.hub._formats import WeightsFile, is_safetensors_name, open_weights
 from toolkit.hub._formats.safetensors import parse_headers
 from toolkit.hub._header import TensorHeader
@@ -74,11 +75,17 @@ class Checkpoint:
         """The reader of a shard, which is downloaded unless `path` gives its copy."""
         name = self.name_of(shard)
         folder = posixpath.dirname(name)
-        return open_weights(
+        file = open_weights(
             path or self.source.fetch(name),
             shard.name,
             sibling=lambda other: self.source.fetch(posixpath.join(folder, other)),
         )
+        if file.split_count > 1 and not is_gguf_shard(name):
+            raise CorruptFileError(
+                f"{shard.name} is one of {file.split_count} files of a split GGUF, which are found by names such as "
+                f"model-00001-of-{file.split_count:05}.gguf. Give it its name back"
+            )
+        return file
 
     def fetch(self, shards: Sequence[Shard]) -> dict[str, Path]:
         """The path of each shard, by its name in the source."""

@@ -40,6 +40,9 @@ class WeightsFile(abc.ABC):
     """
 
     headers: dict[str, TensorHeader]
+    has_optimizer_state = False
+    split_count = 1
+    """How many files the checkpoint has, where the file itself says so."""
 
     def __init__(self, path: Path, name: str) -> None:
         self.path = path

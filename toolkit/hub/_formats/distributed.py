@@ -7,7 +7,9 @@ distributed/checkpoint/metadata.py; they are read as records, and never built.
 
 import contextlib
 import io
+import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -40,19 +42,33 @@ class DistributedCheckpoint(WeightsFile):
     def __init__(self, path: Path, name: str, sibling: Callable[[str], Path]) -> None:
         super().__init__(path, name)
         self._sibling = sibling
-        if path.stat().st_size > MAX_PICKLE_BYTES:
-            raise CorruptFileError(f"{name} is larger than the limit of {MAX_PICKLE_BYTES:,} bytes for a pickle")
-        with self.open() as file, pickle_errors(name, "torch.distributed.checkpoint"):
-            recorder = Recorder(file)
-            recorded = recorder.load()
-            refuse_malicious(recorder.names)
-            metadata = rebuild(recorded, {**INERT, "torch.Size": lambda call: tuple(call.args[0])}).state
-            self._chunks = self._read_chunks(metadata["storage_data"])
-            self.headers = {
-                key: self._header(key, item.state)
-                for key, item in metadata["state_dict_metadata"].items()
-                if item.name.endswith(".TensorStorageMetadata")
-            }
+        self._chunks: dict[str, list[_Chunk]] = defaultdict(list)
+        tensors: dict[str, dict[str, Any]] = {}
+        for part in self._metadata_files():
+            if part.stat().st_size > MAX_PICKLE_BYTES:
+                raise CorruptFileError(f"{name} is larger than the limit of {MAX_PICKLE_BYTES:,} bytes for a pickle")
+            with part.open("rb") as file, pickle_errors(name, "torch.distributed.checkpoint"):
+                recorder = Recorder(file)
+                recorded = recorder.load()
+                refuse_malicious(recorder.names)
+                metadata = rebuild(recorded, {**INERT, "torch.Size": lambda call: tuple(call.args[0])}).state
+                self._add_chunks(metadata["storage_data"])
+                for key, item in metadata["state_dict_metadata"].items():
+                    if item.name.endswith(".TensorStorageMetadata"):
+                        tensors.setdefault(key, item.state | {"chunks": []})["chunks"] += item.state["chunks"]
+        with pickle_errors(name, "torch.distributed.checkpoint"):
+            self.headers = {key: self._header(key, tensor) for key, tensor in tensors.items()}
+        self.has_optimizer_state = any("param_groups" in key for key in self._chunks)
+
+    def _metadata_files(self) -> Iterator[Path]:
+        """After a save with `use_collectives=False`, each rank has one of its own."""
+        own_rank = re.fullmatch(r"__(\d+)\.metadata", Path(self.name).name)
+        if own_rank is None:
+            yield self.path
+            return
+        with contextlib.suppress(MissingFileError):
+            for rank in itertools.count():
+                yield self._sibling(f"__{rank}.metadata")
 
     @property
     def data_files(self) -> list[str]:
@@ -102,8 +118,7 @@ class DistributedCheckpoint(WeightsFile):
             window = io.BufferedReader(_Window(file, chunk.offset, chunk.length))
             yield SavedObject(window, printable(f"{chunk.file}, at {key},")), window
 
-    def _read_chunks(self, storage_data: dict[Call, Call]) -> dict[str, list[_Chunk]]:
-        chunks = defaultdict(list)
+    def _add_chunks(self, storage_data: dict[Call, Call]) -> None:
         for index, place in storage_data.items():
             if place.state.get("transform_descriptors"):
                 raise UnreadableFileError(f"{self.name} belongs to a compressed checkpoint, which only torch can read")
@@ -111,8 +126,7 @@ class DistributedCheckpoint(WeightsFile):
             if not file:
                 raise CorruptFileError(f"{self.name} names a file that is not inside its folder")
             corner = index.state.get("offset") or ()
-            chunks[index.state["fqn"]].append(_Chunk(corner, file, place.state["offset"], place.state["length"]))
-        return chunks
+            self._chunks[index.state["fqn"]].append(_Chunk(corner, file, place.state["offset"], place.state["length"]))
 
     def _header(self, key: str, tensor: dict[str, Any]) -> TensorHeader:
         dtype_constant, *_ = tensor["properties"].state

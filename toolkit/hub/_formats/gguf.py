@@ -29,6 +29,8 @@ class GgufFile(WeightsFile):
         except (IndexError, KeyError, OverflowError, ValueError) as error:
             raise _reading_error(error, name) from error
         self._is_little_endian = reader.endianess == gguf.GGUFEndian.LITTLE
+        if split_count := reader.get_field("split.count"):
+            self.split_count = int(split_count.contents())
         # Only numbers are kept, and not the reader's arrays, which map the file.
         self._offsets = {tensor.name: int(tensor.data_offset) for tensor in reader.tensors}
         self.headers = {tensor.name: _header(tensor, name) for tensor in reader.tensors}

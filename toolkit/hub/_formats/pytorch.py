@@ -34,6 +34,7 @@ class TorchFile(WeightsFile):
             first_name = first_names.setdefault(tensor, key) if tensor.storage and tensor.span else key
             tied_to = None if first_name == key else first_name
             self.headers[key] = TensorHeader(tensor.shape, tensor.dtype, tensor.nbytes, name, tied_to)
+        self.has_optimizer_state = _holds_an_optimizer(self.root)
         if self._saved.unread:
             self.notes.append(f"{name} holds {abridge(self._saved.unread, 2)}, left unread since it could run code")
         if self._saved.is_torchscript:
@@ -42,9 +43,10 @@ class TorchFile(WeightsFile):
             self.notes.append(f"{name} was saved without checksums, so changed bytes would not show")
 
     def refuse_unless_weights(self) -> None:
-        if not isinstance(self.root, dict | Call):
-            kind = "Tensor" if isinstance(self.root, SavedTensor) else type(self.root).__name__
-            raise UnreadableFileError(f"{self.name} holds a {kind}; expected a dictionary of tensors")
+        if not (self.headers or isinstance(self.root, dict | Call)):
+            raise UnreadableFileError(
+                f"{self.name} holds a {type(self.root).__name__}; expected a dictionary of tensors"
+            )
         if self._saved.unread and not self.headers:
             raise self._refusal(self._saved.unread)
 
@@ -56,6 +58,9 @@ class TorchFile(WeightsFile):
             yield error
         if self._one_ranks_parts():
             yield self._refusal_of_parts()
+        on_meta = [key for key, tensor in self._saved.tensors.items() if tensor.is_meta]
+        if on_meta:
+            yield self._refusal_of_meta(on_meta)
 
     def pieces(self, key: str, size: int) -> Iterator[Any]:
         tensor = self._saved.tensors[key]
@@ -74,6 +79,8 @@ class TorchFile(WeightsFile):
                 saved = self._saved.tensors[key]
                 if self._saved.can_read(saved):
                     tensor = self._saved.read(file, saved)
+                elif saved.is_meta:
+                    raise self._refusal_of_meta([key])
                 elif saved.is_one_ranks_part:
                     raise self._refusal_of_parts()
                 else:
@@ -131,6 +138,9 @@ class TorchFile(WeightsFile):
             "not the whole model. Save with torch.distributed.checkpoint, or gather each with full_tensor() first"
         )
 
+    def _refusal_of_meta(self, keys: list[str]) -> CorruptFileError:
+        return CorruptFileError(f"{self.name} has no values for {abridge(keys, 2)}, saved from the meta device")
+
     def _refusal(self, names: list[str]) -> UnreadableFileError:
         alone = "open_checkpoint reads its tensors alone. " if self._saved.tensors else ""
         return UnreadableFileError(
@@ -139,3 +149,11 @@ class TorchFile(WeightsFile):
                 f"{alone}If you trust the file, allow that with torch.serialization.safe_globals"
             )
         )
+
+
+def _holds_an_optimizer(value: object, depth: int = 3) -> bool:
+    """Whether an optimizer's state dict is near the top. It may have no tensors, as plain SGD's has not."""
+    if isinstance(value, dict) and "param_groups" in value:
+        return True
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return depth > 0 and any(_holds_an_optimizer(child, depth - 1) for child in children)

@@ -4,9 +4,12 @@ The library reads only whole local files, maps them, and has no bfloat16 for num
 loaded, while headers and values are read here. A property test holds this reader to the library's verdicts.
 """
 
+import codecs
 import functools
 import importlib.util
+import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +34,8 @@ ReadStart = Callable[[int], tuple[bytes, int | None]]
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LENGTH_BYTES = 8
+_SLICES_KEY = "DCP_SHARDING_INFO"
+_DTYPE_CODE = re.compile(r"[A-Z]+\d\w*")
 _FIRST_READ = 16_384  # holds the header of a usual shard, which then costs one request
 
 
@@ -76,6 +81,31 @@ class SafetensorsFile(WeightsFile):
         self.headers = parse_headers(lambda count: (start_of(path, count), size), name)
         self._is_accepted_by_the_library = False
 
+    @functools.cached_property
+    def corners(self) -> dict[str, tuple[int, ...]]:
+        """If `torch.distributed.checkpoint` wrote the file: where each slice starts in its whole tensor."""
+        header = start_of(self.path, self._data_start)[_LENGTH_BYTES:]
+        if _SLICES_KEY.encode() not in header:
+            return {}
+        try:
+            slices = json.loads(json.loads(header)["__metadata__"][_SLICES_KEY])
+            return {key: tuple(place["saved_offsets"]) for key, place in slices.items()}
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise CorruptFileError(f"{self.name} has a damaged {_SLICES_KEY} in its header") from None
+
+    def refuse_unless_weights(self) -> None:
+        if self.corners and (self.path.name.startswith("shard-") or any(map(any, self.corners.values()))):
+            raise UnreadableFileError(
+                f"{self.name} holds one rank's slice of each tensor, so it is not the whole model. Load its folder "
+                "with from_pretrained, and save that again"
+            )
+
+    def check_contents(self) -> Iterator[CorruptFileError]:
+        try:
+            self._ask_the_library()
+        except CorruptFileError as error:
+            yield error
+
     def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
         if target is not None and not self._is_accepted_by_the_library:
             self._ask_the_library()
@@ -99,9 +129,13 @@ class SafetensorsFile(WeightsFile):
             file.seek(self._offsets[key])
             yield from read_pieces(file, header.nbytes, dtype, self.name, size)
 
+    @property
+    def _data_start(self) -> int:
+        return _LENGTH_BYTES + int.from_bytes(start_of(self.path, _LENGTH_BYTES), "little")
+
     @functools.cached_property
     def _offsets(self) -> dict[str, int]:
-        position = _LENGTH_BYTES + int.from_bytes(start_of(self.path, _LENGTH_BYTES), "little")
+        position = self._data_start
         offsets = {}
         for key, header in self.headers.items():
             offsets[key] = position
@@ -115,9 +149,12 @@ class SafetensorsFile(WeightsFile):
         try:
             with safetensors.safe_open(str(self.path), framework="numpy"):
                 self._is_accepted_by_the_library = True
-        except safetensors.SafetensorError as error:  # the header is sound, so the likely cause is a newer dtype
+        except safetensors.SafetensorError as error:
             refusal = f"{self.name} is refused by safetensors {safetensors.__version__} ({str(error)[:200]})"
-            raise CorruptFileError(printable(f"{refusal}. Try a newer release, or map_location='numpy'")) from error
+            advice = "Try a newer release, or map_location='numpy'"
+            if start_of(self.path, _LENGTH_BYTES + 1)[-1:] == codecs.BOM_UTF8[:1]:
+                advice = "Its header starts with a byte order mark (BOM)"
+            raise CorruptFileError(printable(f"{refusal}. {advice}")) from error
 
 
 def _as_torch_stores_it(header: TensorHeader) -> tuple[str, tuple[int, ...]]:
@@ -168,7 +205,7 @@ def _parse_entries(text: bytes, name: str) -> dict[str, TensorHeader]:
 
 def _parse_entry(key: str, entry: Any, name: str) -> TensorHeader:
     code = entry.get("dtype") if isinstance(entry, dict) else None
-    if isinstance(code, str) and code not in _DTYPES:  # the file is damaged, or newer than the table above
+    if isinstance(code, str) and code not in _DTYPES and _DTYPE_CODE.fullmatch(code):  # newer than the table above?
         raise UnreadableFileError(printable(f"{name} gives the tensor {key} the unknown dtype {code[:50]}"))
     try:
         dtype = _DTYPES[entry["dtype"]]
@@ -179,4 +216,4 @@ def _parse_entry(key: str, entry: Any, name: str) -> TensorHeader:
             return TensorHeader(shape, dtype.name, end - start, name)
     except (KeyError, TypeError, ValueError):
         pass
-    raise CorruptFileError(printable(f"{name} gives the tensor {key} an impossible shape: {str(entry)[:200]}"))
+    raise CorruptFileError(printable(f"{name} gives the tensor {key} an impossible shape or dtype: {str(entry)[:200]}"))

@@ -14,16 +14,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from toolkit._base.text import printable
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.pickles import MAX_PICKLE_BYTES, Call, Recorder, rebuild
 
 ZIP_MAGIC = b"PK\x03\x04"
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the first pickle of the older layout
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C  # the first pickle of the older layout, which protocol 1 spells in digits
+_LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%d" % _LEGACY_NUMBER)
 _LEGACY_COUNT_BYTES = 8  # before each storage of the older layout stands its number of elements
 _PIECE_BYTES = 2**20
-# The end of a zip entry's local header: the lengths of its name and of its extra field, which come before its data.
-_LOCAL_HEADER = struct.Struct("<26xHH")
+# A zip entry's local header: its magic, and the lengths of its name and extra field, which come before its data.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 STORAGE_DTYPES = {
     "torch.BFloat16Storage": "bfloat16",
@@ -62,7 +64,7 @@ def storage_of(reference: Call) -> Storage:
 
 
 def is_torch_file(start: bytes) -> bool:
-    return start.startswith(ZIP_MAGIC) or _LEGACY_MAGIC in start[:32]
+    return start.startswith(ZIP_MAGIC) or any(magic in start[:32] for magic in _LEGACY_MAGICS)
 
 
 def read_archive(file: io.BufferedIOBase, name: str) -> "ZipArchive | LegacyArchive":
@@ -75,6 +77,7 @@ class ZipArchive:
     """`recorded` is the pickle as a `Recorder` loads it, and `names` are all that it asks for."""
 
     def __init__(self, file: io.BufferedIOBase, name: str) -> None:
+        self._name = name
         if not zipfile.is_zipfile(file):
             raise CorruptFileError(f"{name} is truncated: its zip archive has no end")
         with zipfile.ZipFile(file) as archive:
@@ -122,7 +125,9 @@ class ZipArchive:
     def _at_entry(self, file: io.BufferedIOBase, entry_name: str, offset: int) -> io.BufferedIOBase:
         entry = self._entries[entry_name]
         file.seek(entry.header_offset)
-        name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        if magic != ZIP_MAGIC:
+            raise CorruptFileError(printable(f"{self._name} is damaged: the zip header of {entry_name} is not one"))
         file.seek(name_length + extra_length, io.SEEK_CUR)
         # torch compresses nothing but TorchScript's code, and may leave out the checksums that zipfile insists on.
         stream = file if entry.compress_type == zipfile.ZIP_STORED else zipfile.ZipExtFile(file, "r", entry)

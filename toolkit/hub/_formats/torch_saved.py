@@ -40,7 +40,8 @@ class SavedObject:
             self.unread = [asked for asked in self.archive.names if not self._is_understood(asked)]
             inert = {asked: self._or_unread(builder) for asked, builder in INERT.items()}
             self.root = rebuild(self.archive.recorded, {**inert, **TENSORS})
-            self.tensors: dict[str, SavedTensor] = dict(leaves(self.root, SavedTensor, name))
+            named = {"tensor": self.root} if isinstance(self.root, SavedTensor) else self.root
+            self.tensors: dict[str, SavedTensor] = dict(leaves(named, SavedTensor, name))
             for key, tensor in self.tensors.items():
                 self._check_is_stored(key, tensor)
 

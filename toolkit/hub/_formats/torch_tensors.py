@@ -21,6 +21,7 @@ class SavedTensor:
     stride: tuple[int, ...] = ()
     is_one_ranks_part: bool = False
     """Whether it is a DTensor of which the file holds only what one rank had."""
+    is_meta: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +74,7 @@ def _sparse(call: Call) -> SavedTensor:
 
 def _without_values(call: Call) -> SavedTensor:
     dtype, shape, *_ = call.args
-    return SavedTensor(tuple(shape), _dtype(dtype))
+    return SavedTensor(tuple(shape), _dtype(dtype), is_meta=True)
 
 
 def _wrapper(call: Call) -> SavedTensor:

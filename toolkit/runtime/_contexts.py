@@ -1,69 +1,15 @@
-"""Small tools for the body of a training script: endless data, stacked contexts, and where tensors are made."""
+"""Stacked contexts, and where tensors are made."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
-
-__all__ = ["ContextManagers", "cycle", "device_guard", "lazy_init"]
-
-_T = TypeVar("_T")
-
-
-def cycle(iterable: Iterable[_T]) -> Iterator[_T]:
-    """Iterate again and again, keeping nothing, so that a DataLoader reshuffles on each pass.
-
-    >>> batches = cycle([1, 2])
-    >>> [next(batches) for _ in range(5)]
-    [1, 2, 1, 2, 1]
-
-    Args:
-        iterable: A sampler or dataset in it that has `set_epoch` advances by one for each pass, from its own epoch.
-
-    Returns:
-        An iterator that never ends.
-
-    Raises:
-        ValueError: A pass yields nothing.
-    """
-    first_epochs = [(part, _current_epoch(part)) for part in _parts_with_epochs(iterable)]
-    for passes in itertools.count(1):
-        is_empty = True
-        for item in iterable:
-            is_empty = False
-            yield item
-        if is_empty:
-            if passes == 1 and not isinstance(iterable, Iterator):
-                cause = "is empty; a DataLoader with drop_last=True needs at least one full batch"
-            else:
-                cause = "is exhausted; pass something that can be iterated again, such as a list or a DataLoader"
-            raise ValueError(f"cannot cycle: the {type(iterable).__name__} {cause}")
-        for part, first_epoch in first_epochs:
-            part.set_epoch(first_epoch + passes)
-
-
-def _current_epoch(part: object) -> int:
-    epoch = getattr(part, "epoch", getattr(part, "iteration", 0))  # Accelerate's loaders call it `iteration`
-    return epoch if isinstance(epoch, int) else 0
-
-
-def _parts_with_epochs(source: object) -> list[Any]:
-    """The outermost parts of a loader that have `set_epoch`; each is trusted to pass it on to its own parts."""
-    if hasattr(source, "set_epoch"):
-        return [source]
-    found = {}  # by id, since one sampler may be reached by two routes
-    for name in ("batch_sampler", "sampler", "dataset"):
-        child = getattr(source, name, None)
-        if child is not None and child is not source:
-            found.update({id(part): part for part in _parts_with_epochs(child)})
-    return list(found.values())
 
 
 class ContextManagers:
