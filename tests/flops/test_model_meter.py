@@ -344,6 +344,18 @@ def test_an_unrelated_model_that_trains_too_counts_for_hfu_alone(run):
     assert flops(run(model, lambda: (own(), others()))) == (counted_by_torch(own), 11 * counted_by_torch(own))
 
 
+@pytest.mark.parametrize(
+    "transform", [torch.vmap, lambda f: torch.vmap(torch.func.grad(lambda x: f(x).square().sum()))]
+)
+def test_function_transforms_count_once(run, transform):
+    model = nn.Linear(8, 8)
+
+    def step():
+        transform(model)(torch.ones(3, 4, 8)).sum().backward()
+
+    assert flops(run(model, step))[1] == counted_by_torch(step)
+
+
 def test_no_micro_batch_is_held():
     model = nn.Conv2d(3, 2, 3)
     with ThroughputMeter.for_model(model, peak=1e15):

@@ -28,22 +28,30 @@ def count_hooks(model):
 
 @pytest.mark.parametrize("ask", [functools.partial(estimate_memory, precision="32-true"), trace_flops])
 def test_a_cached_constant_becomes_real_and_a_cached_activation_raises(ask):
-    @functools.cache
-    def mask(length):
-        return torch.ones(length, length).tril()
-
     class Caching(nn.Embedding):
-        last = None
+        mask = last = None
 
         def forward(self, ids):
-            Caching.last = mask(ids.shape[1]) @ super().forward(ids)
+            Caching.mask = torch.ones(3, 3).tril()
+            Caching.last = Caching.mask @ super().forward(ids)
             return Caching.last
 
     ask(Caching(4, 2), 3)
-    assert type(mask(3)) is torch.Tensor
-    assert mask(3).tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    assert type(Caching.mask) is torch.Tensor
+    assert Caching.mask.tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
     with pytest.raises(ToolkitError, match="Clear that cache"):
         Caching.last + 1
+
+
+def test_a_table_whose_precision_is_the_plans_is_never_passed_off_as_the_runs():
+    class Rotary(nn.Linear):
+        def forward(self, x):
+            Rotary.table = (torch.arange(4096.0)[:, None] @ torch.ones(1, 2)).cos()
+            return super().forward(x) * Rotary.table[-1]
+
+    estimate_memory(Rotary(2, 2), inputs=torch.ones(2), precision="bf16-mixed")
+    with pytest.raises(ToolkitError, match="Clear that cache"):
+        Rotary.table + 1
 
 
 def test_an_optimizer_over_the_real_weights_is_counted_and_not_stepped():

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import random
 import sys
 import threading
 import warnings
+from random import uniform
 
 import numpy as np
 import torch
@@ -25,7 +27,17 @@ class Tripwire:
 
 @functools.cache
 def ramp(length):
-    return torch.arange(length).float()[:, None] / length
+    return (torch.rand(length, 2) @ torch.ones(2, 1)).cos()
+
+
+class WarmUp:
+    """A hook with a state of its own."""
+
+    steps = 0
+
+    def __call__(self, module, args, output):
+        self.steps += 1
+        return output * min(1, self.steps / 10) * uniform(0.9, 1.1)
 
 
 class Stateful(nn.Module):
@@ -36,6 +48,8 @@ class Stateful(nn.Module):
         self.norm = nn.BatchNorm1d(width)
         self.codes = nn.Parameter(torch.randn(4, width), requires_grad=False)
         self.masks, self.seen, self.calls = {}, [], 0
+        self.ticks = itertools.count()
+        self.norm.register_forward_hook(WarmUp())
         self.generator = torch.Generator().manual_seed(1)
 
     def forward(self, x):
@@ -45,7 +59,7 @@ class Stateful(nn.Module):
         length = x.shape[1]
         mask = self.masks.setdefault(length, torch.ones(length, length, device=x.device).tril())
         self.seen.append(length)
-        self.calls += 1
+        self.calls += 1 + next(self.ticks)
         self.codes.data.mul_(0.9).add_(x.detach().mean((0, 1)), alpha=0.1)
         noise = random.gauss(0, 1) + np.random.normal() + torch.randn((), generator=self.generator)
         x = self.norm(x.flatten(0, 1)).view_as(x) + ramp(length) + self.codes.mean(0)

@@ -14,6 +14,7 @@ from tests.memory.real import SMALL_LLAMA, make_model
 from toolkit._tracing.models import stand_in
 from toolkit._tracing.step import Tracer
 from toolkit.errors import UnsupportedModelError
+from toolkit.flops import estimate_flops
 from toolkit.memory import estimate_memory, largest_batch
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -151,6 +152,15 @@ def test_the_largest_batch_fits_and_the_next_does_not(capacity, monkeypatch):
 def test_capacities(setup, capacity):
     estimate = estimate_memory(nn.Linear(2, 2), inputs=torch.ones(2), **setup)
     assert (estimate.capacity, estimate.fits) == (capacity, capacity and True)
+
+
+@pytest.mark.parametrize("kind", ["baichuan", "qwen", "internlm2"])
+def test_a_llama_stands_in_for_a_family_with_code_of_its_own(kind):
+    config = {"model_type": kind, "vocab_size": 900, "hidden_size": 512, "intermediate_size": 1024}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4}
+    estimate = estimate_memory(config, 8)
+    assert estimate.gradients == pytest.approx(4 * estimate_flops(config, 8).parameters, rel=0.002)
+    assert "a Llama of the same sizes stands in" in estimate.notes[0]
 
 
 def test_the_allowance_decides_on_a_gpu():

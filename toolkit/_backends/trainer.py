@@ -90,6 +90,9 @@ def prepare_models(trainer: Trainer, others: list[torch.nn.Module]) -> None:
         vars(model).pop("hf_device_map", None)
         own.accelerator.prepare_model(model, evaluation_mode=True)
     own.model_wrapped = own.model
+    if getattr(own.args, "predict_with_generate", False):  # as `Seq2SeqTrainer.evaluate` sets them
+        lengths = {"max_length": own.args.generation_max_length, "num_beams": own.args.generation_num_beams}
+        own._gen_kwargs = {name: value for name, value in lengths.items() if value is not None}
 
 
 def count_items(trainer: Trainer, batches: list[Any]) -> Tensor | int | None:

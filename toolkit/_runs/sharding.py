@@ -163,16 +163,18 @@ class Fsdp(Strategy):
 
     def _gathered(self) -> Iterator[int]:
         root = self._bytes_outside_layers() - 2 * self._own_unit()  # from the start of one pass to the end of the other
-        last_layer = 0
+        last_unit = 0
         being_reduced = 0  # the input of a reduce-scatter is kept until the next one begins
         kept: dict[str | None, int] = {}  # the layers that wait, gathered, for their backward pass
         for segment, layer in zip(self.segments, self._layer_bytes(), strict=True):
             if self.run.shards_quantised is False:
                 layer -= layer * self.sizes.quantised // self.sizes.in_layers
             kept.pop(segment.layer, None)
+            being_reduced *= segment.backward
             # Beside a unit's weights lies the buffer of an all-gather: its own, or in backward the next unit's.
-            last_layer = layer or last_layer
-            yield root + (layer or self._own_unit()) + last_layer + being_reduced + sum(kept.values())
+            unit = layer or self._own_unit()
+            last_unit = (layer if segment.backward else unit) or last_unit
+            yield root + unit + last_unit + being_reduced + sum(kept.values())
             if segment.backward and (layer or (self._own_unit() and segment.gradient_bytes)):
                 being_reduced = segment.gradient_bytes
             elif not (segment.backward or self.run.reshards):

@@ -144,6 +144,8 @@ class RunSpec:
         values["device"] = self.device.name
         if callable(self.optimizer):
             values["optimizer"] = getattr(self.optimizer, "__name__", type(self.optimizer).__name__)
+        if self.dtype == "auto":
+            values["dtype"] = None
         if self.lora is not None and not isinstance(self.lora, int):
             rank = f"(r={self.lora.r})" if hasattr(self.lora, "r") else ""
             values["lora"] = type(self.lora).__name__ + rank

@@ -34,6 +34,17 @@ _SUMS_IN_PLACE = {
     aten.index_put.default,
 }
 
+# Reductions that first compute every element (aten/src/ATen/native/Loss.cpp, ReduceOps.cpp). Each with how many tensors
+# like its input it takes for a moment, and whether its result is a view that keeps one more alive.
+_SCRATCH = {
+    "aten.mse_loss": (1, True),
+    "aten.smooth_l1_loss": (1, True),
+    "aten.huber_loss": (1, False),
+    "aten.binary_cross_entropy": (0, True),
+    "aten.binary_cross_entropy_with_logits": (2, False),
+    "aten.logsumexp": (1, False),
+}
+
 
 @dataclass(eq=False, slots=True)
 class Block:
@@ -82,6 +93,14 @@ class Allocations:
             self._references[key] = weakref.ref(storage, lambda _, key=key: self._free(key))  # type: ignore[misc]
             self.events.append(Change(self._blocks[key], 1))
         return sum(storage.nbytes() for storage in storages)
+
+    def add_scratch(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Call after `allocate`, for what a kernel takes without returning it."""
+        if name in _SCRATCH and (result := self.block_of(outputs[0])) and outputs[0].numel() < inputs[0].numel():
+            copies, is_kept = _SCRATCH[name]
+            result.size += is_kept * inputs[0].nbytes
+            scratch = Block(copies * inputs[0].nbytes, self.owner)
+            self.events += [Change(scratch, 1), Change(scratch, -1)]
 
     def note_operator(self, operator: Operator | None, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Call after each operator of the backward pass, and with None before the next."""

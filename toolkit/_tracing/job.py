@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from toolkit._architecture.config import ConfigLike, load_config
+from toolkit._architecture.nearest import nearest_llama
 from toolkit._base.arguments import check_integer
 from toolkit._base.imports import is_module, is_trainer
 from toolkit._runs.arguments import Arguments, read_arguments
@@ -78,13 +79,17 @@ class Job:
         self.caveats: dict[str, None] = {}  # the assumptions so far that may make a result far too low
         model = trainer.model if trainer else source if is_module(source) else config_of(source, fetch)
 
+        if isinstance(model, dict) and (llama := nearest_llama(model)):
+            note = f"transformers has no {model['model_type']}, so a Llama of the same sizes stands in for it."
+            model, self.run = llama, replace(self.run, notes=(*self.run.notes, note))
+
         from toolkit._tracing.batches import Batches
         from toolkit._tracing.step import Tracer
 
         self._tracer = Tracer(model, self.run, "only a real step under measure_memory can tell", step, trainer)
         self._check_stand_in()
         if has_own_optimizer:
-            self.run = replace(self.run, optimizer=self._tracer.trainers_optimizer)
+            self.run = replace(self.run, optimizer=self._tracer.from_trainer)
         self._batches = Batches(
             self._tracer.stand_in.model, self.run, trainer, seq_len, inputs, batch_size, is_own=bool(step)
         )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from toolkit._backends.torch.autograd import in_custom_forward, node_of, nodes_behind, running_node
+from toolkit._backends.torch.autograd import in_custom_forward, node_of, nodes_behind, number_of, running_node
 from toolkit._backends.torch.dispatch import Function, tree_leaves
 from toolkit._backends.transformers import configs_in
 from toolkit._backends.trl import TILED_LOSS_ARGUMENTS
@@ -54,7 +54,7 @@ class Passes:
         self._device = device
         self._autocast = getattr(torch, run.compute_dtype) if run and run.autocasts else None
         self._trainer: Trainer | None = None
-        self._has_run_backward = False
+        self._differentiated: set[int] = set()  # the nodes that a backward pass has gone through, by number
         self._has_loss = True
         self._assumptions: dict[str, None] = {}
 
@@ -97,7 +97,8 @@ class Passes:
             train_on(self._trainer, batch.args[0])
         else:
             roots = _backward_roots(self._forward(batch))
-            if roots and torch.is_grad_enabled() and not self._has_run_backward:
+            nodes = filter(None, map(node_of, roots))
+            if roots and torch.is_grad_enabled() and self._differentiated.isdisjoint(map(number_of, nodes)):
                 losses = [root for root in roots if root.numel() == 1]
                 self._has_loss = bool(losses) or self._workload.step is not None
                 if _leads_to_all(losses, roots):  # as in `return logits, loss`
@@ -125,7 +126,6 @@ class Passes:
         return output
 
     def _backward(self, roots: list[Tensor], retain_graph: bool | None = None) -> None:
-        self._has_run_backward = True
         with self._recorder.stage("backward"):
             self._sandbox.backward(roots, retain_graph=retain_graph)
             self._recorder.end_layers()
@@ -140,6 +140,7 @@ class Passes:
             if running_node() is not None or in_custom_forward():  # inside a kernel of the user's
                 original(loss, gradient, retain_graph, **options)
             else:
+                self._differentiated.update(map(number_of, nodes_behind([loss])))
                 self._backward([loss], retain_graph or bool(options.get("create_graph")))
 
         return backward

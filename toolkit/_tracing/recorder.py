@@ -120,6 +120,7 @@ class Recorder(DispatchMode):
         if storages:
             self._direct_events()
         allocated = self._allocations.allocate(storages)
+        self._allocations.add_scratch(schema.name, inputs, outputs)
         if is_backward:
             self._allocations.note_operator(operator, inputs, outputs)
         phase = self._counter.phase() if matmul is None else matmul.phase

@@ -82,7 +82,7 @@ class Tracer:
             trace = _noting(trace, "The step makes random choices, and one draw was traced. Another may cost more.")
         return trace
 
-    def trainers_optimizer(self, parameters: object) -> Optimizer:
+    def from_trainer(self, parameters: object) -> Optimizer:
         """An optimizer function, for a run with a trainer. It has all the layers, and not one of each kind."""
         with modes_suspended():
             copied: Any = meta_copy(self._source, self.stand_in.inventory)  # type: ignore[type-var]

@@ -90,7 +90,9 @@ def _timeline(segments: list[Segment], strategy: Strategy, optimizer: OptimizerT
     weights = strategy.sizes.buffers + (0 if run.offload == "weights" else strategy.weights())
     state = 0 if run.offload else optimizer.state + strategy.master_weights()
     rows = np.stack(np.broadcast_arrays(weights, gradients, state, activations, workspace), axis=1)
-    phases = {stage: rows[stages == stage] for stage in dict.fromkeys(segment.stage for segment in segments)}
+    last_backward = np.flatnonzero(stages == "backward")[-1]
+    is_shown = (stages != "forward") | (np.arange(len(rows)) < last_backward)  # after it, the batch is only freed
+    phases = {stage: rows[is_shown & (stages == stage)] for stage in dict.fromkeys(part.stage for part in segments)}
 
     def between_passes(extra: int) -> Bytes:
         return np.array([[weights, all_gradients, state, activations[stages != "evaluation"][-1], extra]])

@@ -37,9 +37,15 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEY_SET = torch._C.DispatchKeySet(_KEY)
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
-_PYTHON = torch._C.DispatchKeySet(torch._C.DispatchKey.Python)
-# With one of these, the call's own arguments do not tell what runs: it has a tensor subclass, a mode or `vmap`.
-_INDIRECT = (_PYTHON | torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode)).raw_repr()
+
+
+def _bits(*names: str) -> int:
+    return sum(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr() for name in names)
+
+
+# With one of these, the call's own arguments do not tell what runs.
+_INDIRECT = _bits("Python")  # a tensor subclass or a mode
+_TRANSFORMED = _bits("FuncTorchDynamicLayerBackMode")  # `vmap`, `grad` and their kin
 
 
 class _ThreadListeners(threading.local):
@@ -96,6 +102,8 @@ class Interception:
         key_off = functools.partial(torch._C._ExcludeDispatchKeyGuard, _KEY_SET)
 
         def kernel(keys: torch._C.DispatchKeySet, *args: object, **kwargs: object) -> object:
+            if keys.raw_repr() & _TRANSFORMED:  # the call comes here again, with the shapes that really run
+                return run(keys & _BELOW, *args, **kwargs)
             with key_off():
                 if not keys.raw_repr() & _INDIRECT:
                     result = run(keys & _BELOW, *args, **kwargs)

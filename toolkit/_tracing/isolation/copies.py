@@ -6,7 +6,7 @@ as a cache. Anything else is shared with the original, such as a file, a lock or
 
 A function cannot be copied blindly. One that refers to the model, as `lambda x: self.proj(x)` or a script's
 `compute_loss` does, must refer to the copy. But a hook that appends to a list of the user's should still reach that
-list. So what a function refers to is copied only if the model can be reached from it.
+list. So what a function refers to is copied only if the model, or a `functools` cache, can be reached from it.
 """
 
 import copy
@@ -17,7 +17,7 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,11 +29,14 @@ from toolkit._backends.torch.hooks import Hooks
 from toolkit._backends.torch.module_copies import blank_like, split_state
 from toolkit._backends.wrappers import CHECKPOINTED, DATA_PARALLEL, WRAPPER_KEYS, is_wrapper, unwrapped
 from toolkit._base.imports import is_config, is_trainer
+from toolkit.errors import UnsupportedModelError
 
 _T = TypeVar("_T")
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, ModuleType})
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_ITERATORS = frozenset(type(iter(items)) for items in ([], (), range(0)))
+CACHED_FUNCTION = type(functools.cache(len))
 _SKIPPED_WRAPPERS = WRAPPER_KEYS - {CHECKPOINTED}  # checkpointing changes the work, so it stays
 # A model may hold its trainer, and that a dataset. These bound the time that is spent on such things.
 _DEEPEST_OBJECT = 2  # plain objects within plain objects
@@ -58,7 +61,7 @@ class Copier:
         copied = self._copy(value, 0)
         while self._unfinished_hooks:  # last, when all that they may refer to has its copy
             hooks = self._unfinished_hooks.pop()
-            hooks.update([(key, self._rebound(hook)) for key, hook in hooks.items()])
+            hooks.update([(key, self._copy_hook(hook)) for key, hook in hooks.items()])
         return copied
 
     def _copy(self, value: _T, depth: int) -> _T:
@@ -82,6 +85,12 @@ class Copier:
             return copy.copy(value) if self._is_data(value, depth) else self._copy_container(value, depth)
         if isinstance(value, FunctionType | MethodType | functools.partial | weakref.ref):
             return self._rebind(value) if self._reaches_model(value) else value
+        if isinstance(value, CACHED_FUNCTION):
+            return functools.cache(self._rebound(value.__wrapped__))
+        if isinstance(value, GeneratorType):
+            return _refusing_generator(value.__name__)
+        if type(value).__module__ == "itertools" or type(value) in _ITERATORS:
+            return copy.deepcopy(value)
         if isinstance(value, (*_GENERATORS, np.ndarray)) and getattr(value, "nbytes", 0) < 2**24:
             return copy.deepcopy(value)
         if is_config(value) or is_trainer(value) or (depth < _DEEPEST_OBJECT and _is_plain_object(value)):
@@ -146,6 +155,13 @@ class Copier:
             )
         return copied
 
+    def _copy_hook(self, hook: object) -> object:
+        """A hook that is an object, or a method of one, has state that is as much the model's as an attribute is."""
+        owner = getattr(hook, "__self__", hook)
+        if _is_plain_object(owner):
+            self._copy(owner, 0)
+        return self._rebound(hook)
+
     def _rebound(self, value: _T) -> _T:
         """The copy of something that the model does not own, if the model can be reached from it."""
         return self._copy(value, 0) if self._reaches_model(value) else value
@@ -179,7 +195,10 @@ class Copier:
         for _ in range(_DEEPEST_SEARCH + 1):
             fresh = {id(value): value for value in found if type(value) not in _IMMUTABLE and id(value) not in seen}
             for key, value in fresh.items():
-                if isinstance(value, Module | Parameter) or self._copies.get(key, (None, value))[1] is not value:
+                if (
+                    isinstance(value, (Module, Parameter, CACHED_FUNCTION))
+                    or self._copies.get(key, (None, value))[1] is not value
+                ):
                     return True
             seen |= fresh
             found = itertools.chain.from_iterable(map(_referents, fresh.values()))
@@ -203,7 +222,17 @@ def _is_plain_object(value: object) -> bool:
         return True
     is_python = kind.__basicsize__ <= _Plain.__basicsize__ and kind.__new__ is object.__new__
     is_singleton = kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
-    return is_python and not is_singleton and not hasattr(kind, "__del__") and bool(getattr(value, "__dict__", None))
+    if not is_python or is_singleton or hasattr(kind, "__del__") or not hasattr(value, "__dict__"):
+        return False
+    is_sentinel = not vars(value) and not callable(value) and all(name.startswith("__") for name in vars(kind))
+    return not is_sentinel
+
+
+def _refusing_generator(name: str) -> Iterator[object]:
+    raise UnsupportedModelError(
+        f"the model draws from the generator {name}, which a trace would use up. Make it a list"
+    )
+    yield
 
 
 class _Plain:

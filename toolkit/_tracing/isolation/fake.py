@@ -172,7 +172,10 @@ class FakeSandbox(_WithoutMemory):
             return args[0]
         if function is Tensor.to or "device" in kwargs:  # torch would start the GPU, or fail for want of one
             args, kwargs = tuple(map(_on_cpu, args)), {name: _on_cpu(value) for name, value in kwargs.items()}
-        return super()._call(function, args, kwargs)
+        result = super()._call(function, args, kwargs)
+        if type(result) is FakeTensor and function in _MATMULS and torch.is_autocast_enabled("cpu"):
+            values.mark_assumed(result.meta)  # its precision is that of the plan, which the real run may not have
+        return result
 
     def _replacements(self) -> list[Replacement]:
         return super()._replacements() + launch_replacements()
@@ -267,6 +270,12 @@ class MetaSandbox(_WithoutMemory):
         return result
 
 
+_MATMULS = {
+    getattr(owner, name)
+    for owner in (torch, Tensor, torch.nn.functional)
+    for name in ("matmul", "__matmul__", "mm", "bmm", "einsum", "linear", "conv1d", "conv2d")
+    if hasattr(owner, name)
+}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 

@@ -2,13 +2,14 @@
 
 Saving the global state and restoring it afterwards would make another thread draw the same numbers twice. So torch's
 random operators are given a generator as they are dispatched, and the functions of `random` and `numpy.random` are
-replaced for this thread, also where a model's file has imported them by name. So are the functions that read and set
+replaced for this thread, also where the user's files have imported them by name. So are the functions that read and set
 torch's state, with which checkpointing repeats a layer's dropout.
 """
 
 import functools
 import math
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
@@ -48,6 +49,11 @@ class PrivateRandomness:
                 if type(value) in _METHOD_TYPES and id(value.__self__) in twins:
                     yield file, name, self._fixed_if_lone(getattr(twins[id(value.__self__)], value.__name__))
         yield np.random, "seed", twins[id(np.random.rand.__self__)].seed  # type: ignore[attr-defined]
+        if (distributions := getattr(sys.modules.get("scipy.stats"), "rv_continuous", None)) is not None:
+            # scipy holds numpy's global generator itself.
+            base, generator = distributions.__mro__[1], np.random.RandomState(0)
+            draw = original_of(base, "rvs")
+            yield base, "rvs", lambda *args, **kwargs: draw(*args, **kwargs | {"random_state": generator})
         for owner in (torch, torch.random):
             yield owner, "manual_seed", self._seed
             yield owner, "get_rng_state", functools.partial(self._get_state, "cpu")

@@ -12,10 +12,13 @@ a kernel that bypasses torch's dispatcher can get past it.
 
 import contextlib
 import contextvars
+import functools
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from types import ModuleType
 from typing import TypeVar, TypeVarTuple
 
 import torch
@@ -39,7 +42,7 @@ from toolkit._backends.torch.dispatch import (
     tensors_in,
 )
 from toolkit._backends.torch.nn import storage_id
-from toolkit._tracing.isolation.copies import Copier
+from toolkit._tracing.isolation.copies import CACHED_FUNCTION, Copier
 from toolkit._tracing.isolation.randomness import HIGHEST_DRAW, PrivateRandomness
 from toolkit._tracing.isolation.switches import Replacement, compiler_off, replaced, warnings_off
 from toolkit.errors import UnsupportedModelError
@@ -175,7 +178,15 @@ class Sandbox(DispatchMode):
                 return work(*copies)  # type: ignore[arg-type]
 
     def _replacements(self) -> list[Replacement]:
-        return list(self.randomness.replacements(self.copy.files))
+        own_files = _users_files()
+        # The user's cached functions get caches that end with the sandbox.
+        cached = [
+            (file, name, self.copy(value))
+            for file in own_files
+            for name, value in list(vars(file).items())
+            if type(value) is CACHED_FUNCTION and value.__wrapped__.__module__ in (file.__name__ for file in own_files)
+        ]
+        return [*self.randomness.replacements({*self.copy.files, *own_files}), *cached]
 
     @contextlib.contextmanager
     def _cleaning_up(self) -> Iterator[None]:
@@ -213,6 +224,19 @@ class Sandbox(DispatchMode):
                 yield
 
         return settings()
+
+
+def _users_files() -> list[ModuleType]:
+    """The imported modules that are neither Python's, nor installed, nor ours: the user's script and its helpers."""
+    return [module for name, module in sys.modules.copy().items() if _is_users_file(name)]
+
+
+@functools.cache
+def _is_users_file(name: str) -> bool:
+    module = sys.modules.get(name)
+    path = vars(module).get("__file__") if type(module) is ModuleType else None
+    is_library = name.partition(".")[0] in {"toolkit", *sys.stdlib_module_names} or "-packages" in str(path)
+    return name == "__main__" or (path is not None and not is_library)
 
 
 def _storage_of(tensor: Tensor) -> int:

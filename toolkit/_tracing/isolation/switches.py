@@ -39,6 +39,8 @@ class _Switch:
                         return function(*args, **kwargs)
             return original(*args, **kwargs)
 
+        for name in ("cache_clear", "cache_info") if hasattr(original, "cache_info") else ():
+            setattr(dispatcher, name, getattr(original, name))
         self.dispatcher = dispatcher
 
 

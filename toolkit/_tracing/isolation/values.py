@@ -159,6 +159,11 @@ def forget(meta: Tensor) -> None:
     vars(meta.untyped_storage()).pop(_CONTENTS, None)
 
 
+def mark_assumed(meta: Tensor) -> None:
+    if (value := _value_of(meta)) is not None:
+        value.contents.recipe.is_constant = False
+
+
 def is_constant(meta: Tensor) -> bool:
     value = _value_of(meta)
     return value is not None and value.contents.recipe.is_constant

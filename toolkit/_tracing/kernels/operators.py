@@ -1,5 +1,6 @@
 """Defining a stand-in as an operator."""
 
+import typing
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ def operator(name: str) -> Callable[[_Function], _Function]:
     """Make a function on meta tensors the operator `toolkit.<name>`."""
 
     def define(function: _Function) -> _Function:
+        for argument, kind in function.__annotations__.items():  # torch 2.6 knows only typing's spelling
+            function.__annotations__[argument] = typing.List[Tensor] if kind == list[Tensor] else kind  # noqa: UP006
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
         _LIBRARY.impl(name, function, "Meta")
         defined: _Function = getattr(torch.ops.toolkit, name)

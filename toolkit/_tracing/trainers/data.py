@@ -81,8 +81,8 @@ class Data:
         else:
             self.rows_in_batch = min(loader.batch_size, len(loader.sampler))  # type: ignore[arg-type]
             self._rows = _extremes(self._rows_of(dataset, len(dataset)))  # type: ignore[arg-type]
-        if not (self._rows or self._batches):
-            raise ValueError("the trainer's dataset is empty; pass a batch as inputs=")
+        if not (self.rows_in_batch and (self._rows or self._batches)):
+            raise ValueError("the trainer's dataset is too small for one batch; pass a batch as inputs=")
 
     def _rows_of(self, dataset: Any, count: int) -> Iterable[object]:
         lengths = _arrow_lengths(dataset)
