@@ -76,6 +76,14 @@ def test_trl_throughput(tmp_path):
     assert packed > 0.9
 
 
+@pytest.mark.skipif(not find_spec("trl"), reason="trl is not installed")
+def test_plan_trl_run(tmp_path):
+    done = run("plan_trl_run.py", folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    planned, measured = map(float, re.search(r"planned ([\d.]+) MiB, measured ([\d.]+) MiB", done.stdout).groups())
+    assert planned == pytest.approx(measured, rel=0.02)
+
+
 def test_train_with_callbacks(tmp_path):
     done = run("train_with_callbacks.py", folder=tmp_path)
     assert done.returncode == 0, done.stderr

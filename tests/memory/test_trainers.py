@@ -45,7 +45,7 @@ class Distilling(transformers.Trainer):
         with torch.no_grad():
             wanted = self.teacher(**inputs).logits
         self.agreement.append((logits.argmax(-1) == wanted.argmax(-1)).float().mean().item())
-        return nn.functional.mse_loss(logits, wanted)
+        return nn.functional.kl_div(logits.log_softmax(-1), wanted.softmax(-1), reduction="batchmean")
 
 
 class WithRmsProp(transformers.Trainer):
@@ -114,7 +114,7 @@ def test_the_peak_is_that_of_the_real_run(make, phase, tmp_path):
 
 @needs_trl
 def test_generation_makes_the_peak_when_many_answers_are_drawn_at_once(tmp_path):
-    trainer = real_runs.grpo(tmp_path, 1, gradient_accumulation_steps=96)
+    trainer = real_runs.grpo(tmp_path, 1, gradient_accumulation_steps=192, per_device_train_batch_size=2)
     trainer.reward_funcs = [lambda **_: pytest.fail("a reward function may cost money")]
     trainer.generation_config.max_new_tokens = 1000
     estimate = estimate_memory(trainer, device="H100")

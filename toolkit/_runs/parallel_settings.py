@@ -32,7 +32,7 @@ def read_accelerate(values: Values, found: Found) -> None:
         options = values.get("deepspeed_config") or {}
         offloads = {key: {"device": options.get(f"{key}_device")} for key in ("offload_optimizer", "offload_param")}
         config = {"zero_optimization": {"stage": options.get("zero_stage", 2), **offloads}}
-        file = options.get("deepspeed_config_file")
+        file = options.get("deepspeed_config_file", "")
         read_deepspeed(load_values(file) if is_on(file) else config, found)
     if values.get("use_cpu"):
         found["device"] = "cpu"

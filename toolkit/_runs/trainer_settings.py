@@ -42,7 +42,7 @@ def read_training(values: Values, found: Found) -> None:
         found["eval_batch_size"] = values.get("per_device_eval_batch_size", 8)
 
     if is_on(_renamed(values, "activation_checkpointing", "gradient_checkpointing")):
-        options = dict(_renamed(values, "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs") or {})
+        options = _as_values(_renamed(values, "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"))
         found["recompute"] = "full"
         found.leave_out(options, "offload", "selective")
         found["checkpoint_options"] = {
@@ -112,15 +112,16 @@ def with_trl_defaults(values: Values, found: Found) -> Values:
         return values
     defaults = dict(TRL_DEFAULTS)
     if importlib.util.find_spec("trl"):
-        import trl
-
+        trl = importlib.import_module("trl")
         classes = [getattr(trl, name) for name in trl.__all__ if name.endswith(("Config", "Arguments"))]
-        known = {name for kind in classes if dataclasses.is_dataclass(kind) for name in _defaults_of(kind)}
+        known = {name for kind in classes if hasattr(kind, "__dataclass_fields__") for name in _defaults_of(kind)}
         if unknown := values.keys() - known - {"env", "torch_dtype", "max_seq_length"}:
             found.note(f"trl {trl.__version__} has no {', '.join(sorted(unknown))}, so that was not used.")
         own = _defaults_of(trl.SFTConfig) | _defaults_of(trl.ModelConfig)
         defaults |= {name: own[name] for name in TRL_DEFAULTS if own.get(name) is not None}
-        found["loss"] = "tiled" if hasattr(trl.trainer.utils, "add_fused_lm_head") else "full"
+        found["loss"] = (
+            "tiled" if hasattr(importlib.import_module("trl.trainer.utils"), "add_fused_lm_head") else "full"
+        )
     else:
         found["loss"] = "chunked"
         found.note("trl is not installed, so misspelt keys go unnoticed, and its tiled loss is counted as Liger's.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import Tensor
 from torch.nn import Module
@@ -84,9 +84,9 @@ class Batches:
 
     @functools.cached_property
     def _training_data(self) -> Data:
-        return self._read(self._trainer, None, "training")
+        return self._read(cast("Trainer", self._trainer), None, "training")
 
-    def _read(self, trainer: Trainer, eval_dataset: object, purpose: str) -> Data:
+    def _read(self, trainer: Trainer, eval_dataset: Any, purpose: str) -> Data:
         with explained(f"read the {purpose} data", "Check the dataset, or pass a batch as inputs="):
             data = Data(trainer, eval_dataset)
         self.notes.append(f"The {purpose} batch is the largest that can be drawn from {data.described()}.")

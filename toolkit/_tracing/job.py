@@ -76,8 +76,9 @@ class Job:
         seq_len = None if seq_len is None else check_integer("seq_len", seq_len)
         self.run = read_setup(setup, found if found.get("uses_trainer") else None)
         self.run = replace(self.run, dtype=self.run.dtype or found.get("dtype"))
-        self.caveats: dict[str, None] = {}  # the assumptions so far that may make a result far too low
-        model = trainer.model if trainer else source if is_module(source) else config_of(source, fetch)
+        self.caveats: dict[str, None] = {}  # the assumptions so far that may make a result far off
+        model: Any = source if trainer is None else trainer.model
+        model = model if is_module(model) else config_of(model, fetch)
 
         if isinstance(model, dict) and (llama := nearest_llama(model)):
             note = f"transformers has no {model['model_type']}, so a Llama of the same sizes stands in for it."
@@ -106,7 +107,7 @@ class Job:
                 batch.call, made_up=bool(batch.made_up_length), evaluation=self._batches.evaluation
             )
         caveats = [*([f"{too_long}."] if too_long else []), *([] if trace.has_loss else [NO_LOSS])]
-        self.caveats |= dict.fromkeys(caveats[-1:] if not trace.has_loss else [])
+        self.caveats |= dict.fromkeys(caveats)
         return batch, replace(trace, assumptions=(*self._batches.notes, *trace.assumptions, *caveats))
 
     def trace_optimizer(self, strategy: Strategy) -> OptimizerTrace:

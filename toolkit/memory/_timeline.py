@@ -92,7 +92,9 @@ def _timeline(segments: list[Segment], strategy: Strategy, optimizer: OptimizerT
     rows = np.stack(np.broadcast_arrays(weights, gradients, state, activations, workspace), axis=1)
     last_backward = np.flatnonzero(stages == "backward")[-1]
     is_shown = (stages != "forward") | (np.arange(len(rows)) < last_backward)  # after it, the batch is only freed
-    phases = {stage: rows[is_shown & (stages == stage)] for stage in dict.fromkeys(part.stage for part in segments)}
+    phases: dict[str, Bytes] = {
+        stage: rows[is_shown & (stages == stage)] for stage in dict.fromkeys(part.stage for part in segments)
+    }
 
     def between_passes(extra: int) -> Bytes:
         return np.array([[weights, all_gradients, state, activations[stages != "evaluation"][-1], extra]])

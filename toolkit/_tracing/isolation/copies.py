@@ -35,7 +35,7 @@ _T = TypeVar("_T")
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, ModuleType})
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_ITERATORS = frozenset(type(iter(items)) for items in ([], (), range(0)))
+_ITERATORS = frozenset({type(iter([0])), type(iter((0,))), type(iter(range(1)))})
 CACHED_FUNCTION = type(functools.cache(len))
 _SKIPPED_WRAPPERS = WRAPPER_KEYS - {CHECKPOINTED}  # checkpointing changes the work, so it stays
 # A model may hold its trainer, and that a dataset. These bound the time that is spent on such things.

@@ -5,6 +5,7 @@ The real loop decides by values when to stop. Here no answer ends early, which i
 
 import copy
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,6 +63,10 @@ def _special_ids(config: GenerationConfig) -> list[int | None]:
 def _lengthen(cache: Cache, positions: int) -> None:
     """The cache decides what it keeps of them, as with a sliding window. A recurrent layer's state does not grow."""
     for index, layer in enumerate(cache.layers):
-        if positions > 0 and isinstance(getattr(layer, "keys", None), Tensor) and layer.keys.ndim == 4:
-            keys, values = (old[:, :, :1].expand(-1, -1, positions, -1) for old in (layer.keys, layer.values))
-            cache.update(keys, values, index)
+        held: Any = layer
+        if positions > 0 and getattr(getattr(held, "keys", None), "ndim", 0) == 4:
+            new = [
+                old.new_empty(1, 1, 1, 1).expand(*old.shape[:2], positions, old.shape[3])
+                for old in (held.keys, held.values)
+            ]
+            cache.update(new[0], new[1], index)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from toolkit._base.imports import is_instance
 from toolkit._tracing.isolation.sandbox import Sandbox
@@ -43,7 +43,7 @@ class _Row(NamedTuple):
 class Data:
     """A trainer's training data, or with `eval_dataset` that. It is read once, with random numbers of its own."""
 
-    def __init__(self, trainer: Trainer, eval_dataset: object = None) -> None:
+    def __init__(self, trainer: Trainer, eval_dataset: Dataset[Any] | None = None) -> None:
         self.count = 0  # of the rows that were read
         self.total: int | None = None  # None for a stream that goes on
         self._batches: list[object] = []  # of a loader that chooses the size of each by itself
@@ -65,7 +65,8 @@ class Data:
         return f"{self.count:,} rows of {whole}, and the rest may hold a longer one"
 
     def _read(self, loader: DataLoader[Any]) -> None:
-        dataset, self._collate = loader.dataset, loader.collate_fn
+        dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
         is_stream = isinstance(dataset, IterableDataset)
         self.total = len(dataset) if isinstance(dataset, Sized) else None
         self.rows_in_batch = loader.batch_size or 1
@@ -80,7 +81,7 @@ class Data:
             self._rows = _extremes(self._bounded(dataset))
         else:
             self.rows_in_batch = min(loader.batch_size, len(loader.sampler))  # type: ignore[arg-type]
-            self._rows = _extremes(self._rows_of(dataset, len(dataset)))  # type: ignore[arg-type]
+            self._rows = _extremes(self._rows_of(dataset, len(dataset)))
         if not (self.rows_in_batch and (self._rows or self._batches)):
             raise ValueError("the trainer's dataset is too small for one batch; pass a batch as inputs=")
 
@@ -113,7 +114,7 @@ class Data:
         return max((self._collate([copy.deepcopy(row.value) for row in rows]) for rows in candidates), key=size_of)
 
 
-def loader_of(trainer: Trainer, eval_dataset: object = None) -> DataLoader[Any]:
+def loader_of(trainer: Trainer, eval_dataset: Dataset[Any] | None = None) -> DataLoader[Any]:
     """The loader that the trainer would make, before Accelerate divides it among the ranks. Call it in a sandbox."""
     with alone(trainer, torch.device("cpu")) as twin:
         vars(twin.accelerator).update(prepare=lambda loader: loader, prepare_data_loader=lambda loader, **_: loader)

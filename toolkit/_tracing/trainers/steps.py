@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -84,5 +84,4 @@ def optimizer_of(trainer: Trainer) -> Optimizer:
     with alone(trainer, torch.device("cpu")) as twin:
         if twin.optimizer is None:
             twin.create_optimizer()
-        innermost: Optimizer = optimizer_layers(twin.optimizer)[-1]
-        return innermost
+        return cast(Optimizer, optimizer_layers(twin.optimizer)[-1])
