@@ -65,11 +65,16 @@ def test_an_accented_word_decodes_and_a_warning_says_whether_that_survives_savin
     assert ["saved and loaded" in note for note in notes] == ([] if survives else [True])
 
 
-def test_t5_keeps_the_space_before_a_new_word_and_says_what_still_breaks():
+def test_t5_keeps_the_space_before_a_new_word_and_says_what_still_breaks(tmp_path):
     text = "We met Zorblat Quix today."
-    tokenizer, _, (note,) = added(T5, ["Zorblat", "Quix"], special=False)
+    tokenizer, _, (note, *on_reload) = added(T5, ["Zorblat", "Quix"], special=False)
     assert round_trip(tokenizer, text) == text
     assert repr(round_trip(tokenizer, "so (Zorblat) is Zorblat, then")) in note
+    tokenizer.save_pretrained(tmp_path)
+    sentence = "we met Zorblat Zorblat today"
+    reloaded = round_trip(type(tokenizer).from_pretrained(tmp_path), sentence)
+    warned = [f"{reloaded!r} once it is saved" in note for note in on_reload]
+    assert warned == ([] if reloaded == sentence else [True])
 
 
 def test_a_special_token_that_is_part_of_known_words_gets_a_warning():

@@ -42,18 +42,21 @@ def mend_and_check(
             sentences[token].append(known_words[start : word.end()])
 
     faults = _faults(before, after, sentences, markup)
-    when = ""
-    if is_mended and not faults:
+    messages = _warning(faults, "")
+    if is_mended:
         with tempfile.TemporaryDirectory() as folder:
             after.save_pretrained(folder)
-            faults = _faults(before, type(after).from_pretrained(folder), sentences, markup)
+            reloaded = _faults(before, type(after).from_pretrained(folder), sentences, markup)
         when = f" once it is saved and loaded, since {type(after).__name__} then builds its decoder anew"
-    if not faults:
-        return []
-    sentence, decoded = next(iter(faults.values()))
+        messages += _warning({token: fault for token, fault in reloaded.items() if fault != faults.get(token)}, when)
+    return messages
+
+
+def _warning(faults: dict[str, tuple[str, str]], when: str) -> list[str]:
     return [
         f"with {abridge(list(map(repr, faults)), 5)} added, this tokenizer decodes {sentence!r} as {decoded!r}{when}. "
         "If the model is to write such text, leave these tokens out: the tokenizer can spell it without them"
+        for sentence, decoded in list(faults.values())[:1]
     ]
 
 
