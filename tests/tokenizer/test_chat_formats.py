@@ -48,6 +48,84 @@ def test_a_call_in_another_format(template, call):
     assert encode_chat(tokenizer, chat) == encode_chat(tokenizer, ROUND)
 
 
+def blocks(role, *parts):
+    return {"role": role, "content": list(parts)}
+
+
+ID, SHIP = "callAda00", {"ship": "Ada"}
+PROVIDERS = {
+    "anthropic": [
+        blocks(
+            "assistant",
+            {"type": "thinking", "thinking": "Hm"},
+            {"type": "tool_use", "id": ID, "name": "locate", "input": SHIP},
+        ),
+        blocks("user", {"type": "tool_result", "tool_use_id": ID, "content": [{"type": "text", "text": "At sea"}]}),
+    ],
+    "gemini": [
+        blocks("model", {"text": "Hm", "thought": True}, {"functionCall": {"id": ID, "name": "locate", "args": SHIP}}),
+        blocks("user", {"functionResponse": {"id": ID, "name": "locate", "response": "At sea"}}),
+    ],
+    "bedrock": [
+        blocks(
+            "assistant",
+            {"reasoningContent": {"reasoningText": {"text": "Hm"}}},
+            {"toolUse": {"toolUseId": ID, "name": "locate", "input": SHIP}},
+        ),
+        blocks("user", {"toolResult": {"toolUseId": ID, "content": [{"text": "At sea"}], "status": "success"}}),
+    ],
+    "langchain": [
+        {"type": "ai", "content": "", "reasoning": "Hm", "tool_calls": [{"id": ID, "name": "locate", "args": SHIP}]},
+        {"type": "tool", "data": {"content": "At sea", "name": "locate", "tool_call_id": ID}},
+    ],
+    "responses": [
+        blocks("assistant", {"type": "reasoning", "text": "Hm"}),
+        {"type": "function_call", "call_id": ID, "name": "locate", "arguments": json.dumps(SHIP)},
+        {"type": "function_call_output", "call_id": ID, "name": "locate", "output": "At sea"},
+    ],
+}
+# It takes parts from the user and the assistant only, has its own key for reasoning, and insists on ids.
+PICKY = PLAIN.replace(
+    "{{ m.content }}",
+    "{{ m.thinking }}{% if m.role == 'tool' and not m.tool_call_id %}{{ raise_exception('no id') }}{% endif %}"
+    "{% if m.content is string or m.role in ['tool', 'system'] %}{{ m.content }}"
+    "{% else %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}",
+)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_reasoning_calls_and_results_as_providers_write_them(provider):
+    tokenizer = byte_tokenizer(PICKY)
+    plain = [{"role": "system", "content": "Obey."}, CHAT[0], assistant("", ["Ada"], thinking="Hm")]
+    expected = tokenizer.apply_chat_template([*plain, result("Ada", "At sea"), CHAT[1]], tokenize=False)
+    chat = [blocks("system", "Obey."), CHAT[0], *PROVIDERS[provider], CHAT[1]]
+    assert tokenizer.decode(encode_chat(tokenizer, chat)["input_ids"]) == expected
+    assert runs(PICKY, chat) == [f"Hm<call>{json.dumps(FUNCTION)}</call><close>", "Here.<close>"]
+
+
+def test_calls_get_ids_where_the_template_insists():
+    chat = [CHAT[0], {"from": "function_call", "value": json.dumps(FUNCTION)}, {"from": "observation", "value": "Here"}]
+    assert runs(PICKY, chat) == [f"<call>{json.dumps(FUNCTION)}</call><close>"]
+
+
+@pytest.mark.parametrize("template", [PICKY, ONLY_PARTS, ONLY_TEXT], ids=["any", "only parts", "only text"])
+@pytest.mark.parametrize("off", [{"train": False}, {"weight": 0}])
+def test_a_part_that_is_switched_off_is_not_trained(template, off):
+    on = {"type": "text", "text": "No. "}
+    assert runs(template, [CHAT[0], assistant([on, on | off, "Yes."])]) == ["No. ", "Yes.<close>"]
+    assert runs(template, [CHAT[0], assistant([on, on | {"train": True}], **off)]) == ["No. <close>"]
+    assert runs(template, [CHAT[0], assistant([on | off]), *CHAT[2:]]) == ["Because.<close>"]
+
+
+def test_an_answer_that_is_cut_at_a_tag_is_reported_in_every_chat():
+    tokenizer = byte_tokenizer(THINKING.replace("assistant\n<mull>", "assistant\n"))
+    with pytest.warns(UserWarning, match="reasoning of message 1"):
+        encode_chat(tokenizer, [CHAT[0], assistant("<mull>Hm</mull>Here."), *CHAT[2:]])
+    for answer in "End with </mull> here.", "<mull>Hm</mull>Say </mull> here.":
+        with pytest.warns(UserWarning, match=f"part of the answer in message 1 .*{answer[:8]}"):
+            encode_chat(tokenizer, [CHAT[0], assistant(answer), *CHAT[2:]])
+
+
 def test_calls_in_a_row_are_one_turn_and_later_messages_keep_their_numbers():
     call = {"role": "tool_call", "content": json.dumps(FUNCTION)}
     chat = [user("Where?"), assistant("Wait."), call, call]
@@ -114,7 +192,12 @@ def test_every_piece_of_text_is_in_the_sample_or_is_reported(seed):
         (CHAT, {"tools": TOOLS}, "leaves out these of the tools.*: locate"),
         (CHAT, {"enable_thinking": False}, "no variable enable_thinking"),
         ([CHAT[0] | {"name": "Where?"}, CHAT[1]], {}, "the name of message 0"),
-        ([CHAT[0], CHAT[1] | {"step_loss_mask": 0}], {}, "the step_loss_mask of message 1"),
+        ([CHAT[0], CHAT[1] | {"mask": 0}], {}, "the mask of message 1"),
+        ([CHAT[0] | {"train": True}, CHAT[1]], {}, r"the train of message 0 \(user\) has no effect"),
+        ([CHAT[0], CHAT[1] | {"spans": [{"end": 2}]}], {}, "the spans of message 1"),
+        ([CHAT[0], assistant([{"type": "text", "text": "Here.", "score": 0.5}])], {}, "the score of message 1"),
+        ([CHAT[0], assistant([{"type": "text", "text": "Here.", "cite": {"a": "b"}}])], {}, "the cite of message 1"),
+        ([CHAT[0], assistant("", tool_calls=[FUNCTION | {"seal": "x"}])], {}, "the seal of message 1"),
         ([CHAT[0], assistant("")], {}, "message 1 is an empty answer"),
         ([user("Say <close>"), CHAT[1]], {}, "message 0 contains <close>"),
         ([CHAT[0], assistant("", ["<eos>"])], {}, "message 1 contains <eos>"),

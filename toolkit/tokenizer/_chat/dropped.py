@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from toolkit.tokenizer._chat.marks import Marks
-from toolkit.tokenizer._chat.messages import NUMBER, TOOL_ROLES, Message, is_parts
+from toolkit.tokenizer._chat.messages import NUMBER, PIECES, TOOL_ROLES, UNUSED, Message, is_parts
 
 _TAG = re.compile(r"zQxj(\d+)tjxQz")
 # Templates act on markup such as <think> or /no_think, and remove it, so only the words outside it are tagged.
 _WORD = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|[/\\]\w+|(\w+)")
-BOOKKEEPING = ("role", "type", "id", "tool_call_id", "index", NUMBER)
+BOOKKEEPING = ("role", "type", "id", "tool_call_id", "index", NUMBER, PIECES)
 _CONTAINED = ("function", "name", "arguments", "text")  # these are reported as part of the key that holds them
 
 
@@ -42,7 +42,7 @@ def find_dropped(
             return dict(zip(keys, (tagged(item, message, key, is_data=True) for item in value.values()), strict=True))
         if isinstance(value, dict) and not is_media(value):
             return value | {
-                name: tagged(item, message, key if name in _CONTAINED else name, is_data=name == "arguments")
+                name: tagged(item, message, _named(key, name), is_data=name == "arguments")
                 for name, item in value.items()
                 if name not in BOOKKEEPING
             }
@@ -78,6 +78,25 @@ def find_dropped(
     except Exception:  # a template may insist on certain values
         return dropped + [piece for piece in pieces if piece.text.strip() not in text]
     return dropped + [piece for number, piece in enumerate(pieces) if found[number] < tag_counts[number]]
+
+
+def flags_in(value: object, key: str = "") -> Iterator[str]:
+    """The keys of numbers and flags at any depth, which cannot be tagged. Arguments and results are data."""
+    if isinstance(value, int | float):
+        yield key
+    elif isinstance(value, list):
+        for item in value:
+            yield from flags_in(item, key)
+    elif isinstance(value, dict) and not is_media(value):
+        for name, item in value.items():
+            if name not in (*BOOKKEEPING, "arguments") and (name != "content" or is_parts(item)):
+                yield from flags_in(item, _named(key, name))
+
+
+def _named(outer: str, inner: str) -> str:
+    """The key to report: one of a message, a part or a call, and not those deeper within its value."""
+    is_a_holder = outer in ("content", "tool_calls", UNUSED)
+    return inner if not outer or (is_a_holder and inner not in _CONTAINED) else outer
 
 
 def is_media(part: Message) -> bool:

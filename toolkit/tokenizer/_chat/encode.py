@@ -12,6 +12,7 @@ from toolkit.tokenizer._chat.messages import ASSISTANT, read_messages, read_tool
 from toolkit.tokenizer._chat.report import omissions, quoted_control_tokens
 from toolkit.tokenizer._chat.template import Template
 from toolkit.tokenizer._chat.tokens import carry_labels, encode_with_labels
+from toolkit.tokenizer._chat.turns import trained_spans
 from toolkit.tokenizer._ids import IGNORED
 from toolkit.tokenizer._vocabulary import tokenizer_of
 
@@ -55,8 +56,8 @@ def encode_chat(
 
     Args:
         tokenizer: A tokenizer or a processor, with the model's chat template.
-        messages: Dicts with a `role` and a `content`, or in another usual format, such as ShareGPT's. One with
-            `"weight": 0` or `"loss": False` is not trained on. They are not changed.
+        messages: Dicts with a `role` and a `content`, or in another usual format, such as ShareGPT's. A message or
+            a part with `"weight": 0` or `"train": False` is not trained on. They are not changed.
         tools: The tools' schemas or functions, as `apply_chat_template` takes them, or the schemas as JSON text.
         train_on: Every turn of the assistant, or only the `"last"`.
         end_of_turn: The token or tokens that end a turn, for a template that does not show them.
@@ -94,7 +95,8 @@ def encode_chat(
     if not template_kwargs.get("sanitize_control_tokens", getattr(text_tokenizer, "sanitize_control_tokens", False)):
         notes += quoted_control_tokens(template.format.control_tokens, chat)
 
-    ids, labels = encode_with_labels(text_tokenizer, rendered.text, [(turn.start, turn.end) for turn in turns])
+    spans = [span for turn in turns for span in trained_spans(rendered.text, chat, rendered.marks, turn)]
+    ids, labels = encode_with_labels(text_tokenizer, rendered.text, spans)
     sample: Sample = {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}
     if not template.encodes_as_its_text:
         sample = _with_labels_moved(sample, template.encode(rendered.messages), _media_ids(tokenizer))

@@ -1,14 +1,15 @@
-"""Converting messages from the formats that datasets use into the one that a template takes.
+"""Converting messages from the formats that datasets use into one standard form.
 
-`read_messages` gives one standard form, and `Dialect` adapts that to a template. The caller's messages never change.
+`dialect` adapts that form to a template. The caller's messages never change.
 A key that is not understood here is passed on to the template, and `dropped` reports it if the template ignores it.
 """
 
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
+
+from toolkit.tokenizer._chat.parts import CALL, RESULT, TEXT_TYPES, THOUGHT, other_keys, read_part
 
 Message = dict[str, Any]
 T = TypeVar("T")
@@ -18,48 +19,21 @@ INSTRUCTION_ROLES = ("system", "developer")
 TOOL_ROLES = ("tool", "ipython", "function", "observation")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 NUMBER = "_number"  # the key of a message's position in the user's list, once joining messages has shifted it
+PIECES = "_pieces"  # the key of each text and whether it is trained, in a message that is trained only in part
+UNUSED = "_unused"  # the key of what was taken out of a message with no place to go, so that it is reported
 _CALL = "tool_call"  # the role of a message that is one call in JSON, as ms-swift and LLaMA-Factory write it
 _ROLES = {role: role for role in ("user", ASSISTANT, *INSTRUCTION_ROLES, *TOOL_ROLES, _CALL)} | {
     "human": "user",
     "function_call": _CALL,
     **dict.fromkeys(["gpt", "chatgpt", "bot", "chatbot", "model", "ai"], ASSISTANT),
-    **dict.fromkeys(["function_response", "tool_response"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response", "function_call_output"], "tool"),
 }
-_TEXT_TYPES = ("text", "input_text", "output_text")
-_PART_TYPES = (*_TEXT_TYPES, "image", "image_url", "video", "audio")
-# The keys with which trainers switch a turn's loss on or off, and the value that means on.
-_LOSS_SWITCHES = {"weight": 1, "loss": 1, "loss_weight": 1, "train": 1, "training": 1, "masked": 0}
-
-
-@dataclass
-class Dialect:
-    """The forms that a template prints properly. Given another, it may drop it or print Python's spelling of it."""
-
-    takes_strings: bool = True
-    takes_parts: bool = True
-    arguments_as_text: bool = False
-    results_as_text: list[type] = field(default_factory=list)
-    renamed_roles: dict[str, str] = field(default_factory=dict)
-
-    def convert(self, messages: list[Message]) -> list[Message]:
-        converted = []
-        for index, message in enumerate(messages):
-            content = message["content"]
-            if type(content) in self.results_as_text and not is_parts(content):
-                content = _as_json(content)
-            if not self.takes_strings and isinstance(content, str):
-                content = [{"type": "text", "text": content}]
-            elif not self.takes_parts and is_parts(content):
-                for part in content:
-                    if "text" not in part:
-                        fault = f"has a part of type {part['type']!r}, and the template takes only text"
-                        raise message_error(index, messages, f"{fault}; for images or sound, pass a processor")
-                content = "".join(part["text"] for part in content)
-            message = message | {"role": self.renamed_roles.get(message["role"], message["role"]), "content": content}
-            if self.arguments_as_text and "tool_calls" in message:
-                message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
-            converted.append(message)
-        return converted
+_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+_PART_TYPES = (*TEXT_TYPES, "image", "image_url", "video", "audio")
+# The keys with which trainers switch the loss of a turn or a part on or off, and the value that means on.
+_LOSS_SWITCHES = {"masked": 0} | dict.fromkeys(
+    ["weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training"], 1
+)
 
 
 def message_name(index: int, messages: Sequence[Message]) -> str:
@@ -79,6 +53,9 @@ def read_tools(tools: object) -> list[object]:
         except ValueError as error:
             raise ValueError(f"tools is {reprlib.repr(tools)}, which is not JSON: {error}") from None
     listed = _without_nones(_as_list(tools))
+    for tool in listed:
+        if isinstance(tool, dict) and "input_schema" in tool:  # Anthropic's
+            tool["parameters"] = tool.pop("input_schema")
     return [_wrapped(tool) if isinstance(tool, dict) and "parameters" in tool else tool for tool in listed]
 
 
@@ -90,8 +67,14 @@ def read_messages(messages: object, tools: list[object]) -> tuple[list[Message],
     read: list[Message] = []
     trained = set()
     for number, given in enumerate(_as_list(messages)):
-        message = _read_message(number, given, tools)
-        is_trained = _pop_loss_switches(number, message)
+        *results, message = _read_message(number, given, tools)
+        for result in results:  # Anthropic and Bedrock name the tool only in the call
+            calls = (call for earlier in reversed(read) for call in earlier.get("tool_calls", ()))
+            call = next((call for call in calls if call.get("id", "") == result.get("tool_call_id")), None)
+            read.append(({"name": call["function"]["name"]} if call else {}) | result | {NUMBER: number})
+        if results and message.keys() == {"role", "content"} and not message["content"]:
+            continue
+        is_trained = message.pop("train", True) if message["role"] in (ASSISTANT, _CALL) else False
         if message["role"] == _CALL:
             message["role"] = ASSISTANT
             # Calls in a row, and the text before them, are one turn.
@@ -114,12 +97,22 @@ def is_parts(content: object) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _read_message(number: int, given: object, tools: list[object]) -> Message:
+def _read_message(number: int, given: object, tools: list[object]) -> list[Message]:
+    """Any results of tools that were among its parts, and then the message. An answer says under "train" if it is."""
     if not isinstance(given, Mapping):
         raise ValueError(f"message {number} is {reprlib.repr(given)}; expected a dict with a role and a content")
     message = {key: value for key, value in given.items() if value is not None}
-    is_sharegpt = "role" not in message
-    role = message.pop("from" if is_sharegpt else "role", None)
+    is_sharegpt = "role" not in message and "from" in message
+    # LangChain's messages, and the calls and results of OpenAI's Responses API, have only a type.
+    role = message.pop(next((key for key in ("role", "from", "type") if key in message), "role"), None)
+    if "call_id" in message and role == "function_call":
+        message["content"] = {"id": message.pop("call_id"), "name": message.pop("name", None)}
+        message["content"]["arguments"] = message.pop("arguments", None)
+        message.pop("id", None)
+    elif "call_id" in message and role == "function_call_output":
+        message |= {"tool_call_id": message.pop("call_id"), "content": message.pop("output", "")}
+    elif list(message) == ["data"] and isinstance(message["data"], dict):  # `messages_to_dict`
+        return _read_message(number, message["data"] | {"role": role}, tools)
     if not isinstance(role, str):
         raise ValueError(f"message {number} has no role; its keys are {list(given)}")
     role = "tool" if is_sharegpt and role == "observation" else _ROLES.get(role.strip().lower(), role)
@@ -133,52 +126,114 @@ def _read_message(number: int, given: object, tools: list[object]) -> Message:
     elif calls is None:
         calls = message.pop("function_call", None)  # OpenAI's older format
     message = {"role": role, "content": content} | message
-    if calls is not None and (calls := _read_calls(number, calls, tools)):
+    calls = [] if calls is None else _read_calls(number, calls, tools)
+    results = []
+    if role in (ASSISTANT, _CALL):
+        calls += _read_calls(number, _pop_parts(message, CALL), tools)
+        message = _read_answer(number, message, has_calls=bool(calls))
+    else:
+        # A switch that is off says what holds anyway. One that is on cannot be followed.
+        switches = {key: message.pop(key) for key in _LOSS_SWITCHES if key in message}
+        message = with_unused(message, [{key: on} for key, on in switches.items() if on != 1 - _LOSS_SWITCHES[key]])
+        for part in _pop_parts(message, RESULT):
+            results += _read_message(number, part | {"role": "tool"}, tools)
+    if calls:
         message["tool_calls"] = calls  # an empty list would still send many templates down their branch for calls
-    return message
+    return [*results, message]
+
+
+def _pop_parts(message: Message, kind: str) -> list[Message]:
+    """Take the parts of one type out of the message, and return them without their type."""
+    parts = message["content"] if is_parts(message["content"]) else []
+    popped = [{key: item for key, item in part.items() if key != "type"} for part in parts if part["type"] == kind]
+    if popped:
+        message["content"] = [part for part in parts if part["type"] != kind] or ""
+    return popped
+
+
+def _read_answer(number: int, message: Message, *, has_calls: bool) -> Message:
+    """Follow the loss switches, of which a part's overrides the message's, and move reasoning out of the parts."""
+    is_trained = _pop_loss_switches(number, message, message, default=True)
+    parts = message["content"] if is_parts(message["content"]) else []
+    pieces = [(True, message[key], is_trained) for key in REASONING_FIELDS if isinstance(message.get(key), str)][:1]
+    for part in sorted(parts, key=lambda part: part["type"] != THOUGHT):
+        if isinstance(part.get("text"), str):
+            is_on = _pop_loss_switches(number, message, part, default=is_trained)
+            pieces.append((part["type"] == THOUGHT, part["text"], is_on))
+    states = {is_on for _, _, is_on in pieces} | ({is_trained} if has_calls or not pieces else set())
+    if len(states) > 1:
+        if has_calls and not is_trained:
+            fault = "is switched off, with a part that is switched on and a call; switch off single parts instead"
+            raise message_error(0, [message | {NUMBER: number}], fault)
+        message[PIECES] = tuple(pieces)
+    if all("text" in part for part in parts if part["type"] == THOUGHT) and (thoughts := _pop_parts(message, THOUGHT)):
+        texts = [message.get("reasoning_content"), *(thought["text"] for thought in thoughts)]
+        message = with_unused(message, other_keys(thoughts)) | {"reasoning_content": "\n".join(filter(None, texts))}
+    return message | {"train": any(states)}
+
+
+def with_unused(message: Message, unused: list[Message]) -> Message:
+    return message | {UNUSED: message.get(UNUSED, []) + unused} if unused else message
 
 
 def _read_content(number: int, role: str, content: object) -> object:
     content = _as_list(content) if isinstance(content, tuple) or hasattr(content, "ndim") else content
     is_data = role in (*TOOL_ROLES, _CALL)
     if isinstance(content, list):
+        if role in TOOL_ROLES and content and all(isinstance(item, dict) for item in content):
+            # Gemini may put results in a tool's message as parts too.
+            parts = list(map(_read_part, content))
+            if is_parts(parts) and all(cast("Message", part)["type"] == RESULT for part in parts):
+                return parts
         if is_data and not (content and is_parts(content) and all(p["type"] in _PART_TYPES for p in content)):
             # A result that is empty, or whose records have a "type", would pass for a list of parts.
-            return _as_json(content) if is_parts(content) else content
-        parts = list(map(_read_part, _without_nones(content)))
+            return as_json(content) if is_parts(content) else content
+        parts = list(map(_read_part, content))
         if is_parts(parts):
             return parts
     elif is_data:
-        return content if isinstance(content, dict) else _as_json(content)
+        return content if isinstance(content, dict) else as_json(content)
     raise ValueError(f"message {number} has the content {reprlib.repr(content)}; expected text or a list of parts")
 
 
 def _read_part(part: object) -> object:
-    """Text as Gemini, OpenAI's Responses API and LLaMA-Factory write it."""
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, dict) and part.get("type", "text") in _TEXT_TYPES:
-        for key in ("text", "value", "content"):
-            if isinstance(part.get(key), str) and ("type" in part or len(part) == 1):
-                return {name: item for name, item in part.items() if name != key} | {"type": "text", "text": part[key]}
-    return part
+    """None is a dataset's filler, except within a call or a result. Bedrock's results are blocks of text or JSON."""
+    read = read_part({key: item for key, item in part.items() if item is not None} if isinstance(part, dict) else part)
+    if not (isinstance(read, dict) and read.get("type") in (CALL, RESULT)):
+        return read_part(_without_nones(part))
+    blocks = read.get("content")
+    if (
+        isinstance(blocks, list)
+        and blocks
+        and all(isinstance(b, dict) and b.keys() <= {"text", "json"} for b in blocks)
+    ):
+        read["content"] = [
+            {"type": "text", "text": b["text"] if "text" in b else as_json(b.get("json"))} for b in blocks
+        ]
+    return read
 
 
 def _read_calls(number: int, given: object, tools: list[object]) -> list[Message]:
     """Calls in OpenAI's wrapping, with their arguments as a dict wherever they are JSON."""
     calls = []
     for call in _as_list(_parsed(given) if given != "" else None):
-        call = _wrapped(call) if isinstance(call, dict) else {}
+        call = call if isinstance(call, dict) else {}
+        if call.get("function") is None:  # other keys stay outside, since some templates print the function whole
+            bare = {key: value for key, value in call.items() if key in ("name", *_ARGUMENT_KEYS)}
+            call = {key: call[key] for key in call if key not in bare} | _wrapped(bare)
         function = call.get("function")
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ValueError(f"message {number} has the tool call {reprlib.repr(given)}; expected a name and arguments")
-        arguments = function.get("arguments")
+        key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "")
+        arguments = function.get(key)
         if isinstance(arguments, dict):  # None is a dataset's filler, unless the tool cannot do without the argument
             required = _required_arguments(function["name"], tools)
             arguments = {k: _without_nones(v) for k, v in arguments.items() if v is not None or k in required}
         elif isinstance(parsed := _parsed(arguments or "{}"), dict):
             arguments = parsed
         call = _without_nones(call)
+        if key != "arguments":
+            call["function"].pop(key, None)
         call["function"]["arguments"] = arguments
         calls.append(call)
     return calls
@@ -189,14 +244,15 @@ def _required_arguments(name: str, tools: list[object]) -> list[str]:
     return [key for f in functions if f.get("name") == name for key in f.get("parameters", {}).get("required", [])]
 
 
-def _pop_loss_switches(number: int, message: Message) -> bool:
-    is_trained = True
-    for key in [key for key in message if key in _LOSS_SWITCHES]:
-        value = message.pop(key)
+def _pop_loss_switches(number: int, message: Message, holder: Message, *, default: bool) -> bool:
+    """`holder` is the message or one of its parts."""
+    states = []
+    for key in [key for key in holder if key in _LOSS_SWITCHES]:
+        value = holder.pop(key)
         if value not in (0, 1):
             raise message_error(0, [message | {NUMBER: number}], f"has the {key} {value!r}; expected 0 or 1")
-        is_trained &= value == _LOSS_SWITCHES[key]
-    return is_trained
+        states.append(value == _LOSS_SWITCHES[key])
+    return all(states) if states else default
 
 
 def _wrapped(function: Message) -> Message:
@@ -204,13 +260,7 @@ def _wrapped(function: Message) -> Message:
     if function.get("function") is not None:
         return function
     inner = {key: value for key, value in function.items() if key not in ("id", "type", "function")}
-    return {key: function[key] for key in function.keys() & {"id"}} | {"type": "function", "function": inner}
-
-
-def _with_arguments_as_text(call: Message) -> Message:
-    arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else _as_json(arguments)
-    return call | {"function": call["function"] | {"arguments": text}}
+    return {"type": "function", "function": inner}
 
 
 def _without_nones(value: T) -> T:
@@ -236,5 +286,5 @@ def _parsed(value: object) -> object:
         return value
 
 
-def _as_json(value: object) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

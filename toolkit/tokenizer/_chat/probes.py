@@ -24,7 +24,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from toolkit.tokenizer._chat.messages import ASSISTANT, REASONING_FIELDS, Dialect, Message
+from toolkit.tokenizer._chat.dialect import Dialect
+from toolkit.tokenizer._chat.messages import ASSISTANT, REASONING_FIELDS, Message
 
 Render = Callable[..., str]
 """Renders messages, and takes `tools=` and `add_generation_prompt=`."""
@@ -60,7 +61,8 @@ class TurnFormat:
     """Text that the template puts after a turn's stop and that ends in a stop too, such as a last system message."""
     control_tokens: list[str] = field(default_factory=list)
     """The special tokens that would change a chat's structure if a message quoted them."""
-    has_warned_of_reasoning: bool = False
+    announced: set[bool] = field(default_factory=set)
+    """Whether a warning has said that reasoning is left out: True for that of a last turn, False for an earlier one."""
 
 
 def learn_format(
@@ -70,6 +72,7 @@ def learn_format(
     question, answer = _message("user", _QUESTION), _message(ASSISTANT, _ANSWER)
     next_round = [_message("user", _FOLLOW_UP), _message(ASSISTANT, "probe")]
     call, result = probe.tool_round()
+    probe.learn_reasoning([answer, call] if call else [answer])
     replies = [[answer], [answer, *next_round], [answer | dict.fromkeys(REASONING_FIELDS, _THOUGHT)]]
     replies += [[call]] if call else []
 
@@ -124,6 +127,24 @@ class _Prober:
                 break
         if _RESULT not in self.text([_message("developer", _RESULT), _message("user", _QUESTION)], with_opening=False):
             self.dialect.renamed_roles["developer"] = "system"
+        self._learn_parts("system", lambda last: [last, _message("user", _QUESTION)])
+
+    def learn_reasoning(self, answers: list[Message]) -> None:
+        """Some templates print reasoning only beside a call."""
+        for answer, key in itertools.product(answers, (*REASONING_FIELDS, "content")):
+            self.dialect.reasoning_field = key
+            text = self.text([_message("user", _QUESTION), answer | {"reasoning": _THOUGHT}])
+            if _THOUGHT in text and not re.search(f"thinking['\"]: ?['\"]{_THOUGHT}", text):
+                return
+        self.dialect.reasoning_field = None
+
+    def _learn_parts(self, role: str, chat_with: Callable[[Message], list[Message]]) -> None:
+        """A template that takes parts from the user may still take only text from a tool, or as the system's."""
+        message = {"role": role, "content": [{"type": "text", "text": _RESULT}], "name": "f", "tool_call_id": _CALL_ID}
+        if not _prints(_RESULT, self.text(chat_with(message), with_opening=role != "system")):
+            self.dialect.text_only_roles.append(role)
+            if not _prints(_RESULT, self.text(chat_with(message), with_opening=role != "system")):
+                self.dialect.text_only_roles.remove(role)
 
     def tool_round(self) -> tuple[Message | None, Message | None]:
         """A call and its result, or two Nones if the template has no tools. This completes `dialect`."""
@@ -139,6 +160,7 @@ class _Prober:
         if not shows(_ARGUMENT, result):
             self.dialect.arguments_as_text = True
             self.dialect.arguments_as_text = shows(_ARGUMENT, result)
+        self._learn_parts("tool", lambda last: [_message("user", _QUESTION), call, last])
         samples = [{"x": _RESULT}, [_RESULT]]
         self.dialect.results_as_text = [type(s) for s in samples if not shows(_RESULT, result | {"content": s})]
         if not shows(_RESULT, result):
@@ -195,10 +217,14 @@ class _Prober:
             return ""
 
     def _takes(self, dialect: Dialect) -> bool:
-        """Whether both sides' texts appear, and not inside Python's or JSON's spelling of a list of parts."""
         self.dialect = dialect
         text = self.text([_message("user", _QUESTION), _message(ASSISTANT, _ANSWER)])
-        return all(said in text and not re.search(f"text['\"]: ?['\"]{said}", text) for said in (_QUESTION, _ANSWER))
+        return _prints(_QUESTION, text) and _prints(_ANSWER, text)
+
+
+def _prints(said: str, text: str) -> bool:
+    """Whether it appears, and not inside Python's or JSON's spelling of a list of parts."""
+    return said in text and not re.search(f"text['\"]: ?['\"]{said}", text)
 
 
 def _message(role: str, content: str) -> Message:

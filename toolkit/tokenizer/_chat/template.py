@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from toolkit.tokenizer._chat.dialect import with_numbered_calls
 from toolkit.tokenizer._chat.marks import Marks, find_marks
 from toolkit.tokenizer._chat.messages import Message, message_error
 from toolkit.tokenizer._chat.probes import TurnFormat, learn_format
@@ -72,7 +73,9 @@ class Template:
         try:
             text = self.render(messages)
         except Exception as error:  # a template may raise anything
-            refusal = str(error)
+            refusal, numbered = str(error), with_numbered_calls(chat)
+            if numbered != chat and self.error_for(self.format.dialect.convert(numbered)) is None:
+                return self.locate_turns(numbered, stops)
             culprit = _first_failing(messages, lambda start: self.error_for(start) == refusal)
             raise message_error(culprit, messages, f"is refused by the chat template: {refusal}") from error
         marks = find_marks(self.render, messages, text)

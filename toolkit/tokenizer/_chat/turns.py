@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from toolkit.tokenizer._chat.marks import Marks
-from toolkit.tokenizer._chat.messages import ASSISTANT, INSTRUCTION_ROLES, TOOL_ROLES, Message, message_error
+from toolkit.tokenizer._chat.messages import ASSISTANT, INSTRUCTION_ROLES, PIECES, TOOL_ROLES, Message, message_error
 from toolkit.tokenizer._chat.probes import Header, TurnFormat
 from toolkit.tokenizer._chat.tokens import shared_length
 
@@ -34,6 +34,30 @@ class _Gap(NamedTuple):
 class _Span(NamedTuple):
     start: int
     end: int
+
+
+def trained_spans(text: str, messages: list[Message], marks: Marks, turn: Turn) -> Iterator[tuple[int, int]]:
+    """The turn without the parts of its message that are switched off."""
+    start = turn.start
+    pieces = messages[turn.message].get(PIECES, ())
+    reached = marks.get(turn.message, [start])[0]
+    if not any(text.startswith(piece.strip(), reached) for _, piece, _ in pieces):  # the mark is not at a text's edge
+        reached = start
+    for is_reasoning, piece, is_trained in pieces:
+        at = text.find(piece.strip(), reached, turn.end)
+        if at < 0 and is_reasoning:  # the template has left it out, which is reported
+            continue
+        if at < 0:
+            fault = "is to be trained in part, but the chat template rewrites its parts; give reasoning its own field"
+            raise message_error(turn.message, messages, fault)
+        with_spaces = at - (len(piece) - len(piece.lstrip()))
+        at, length = (with_spaces, len(piece)) if text.startswith(piece, with_spaces) else (at, len(piece.strip()))
+        reached = at + length
+        if not is_trained:
+            if at > start:
+                yield start, at
+            start = max(start, reached)
+    yield start, turn.end
 
 
 class TurnFinder:
