@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import json
 import types
 
@@ -264,3 +265,35 @@ def test_florences_ocr_regions_agree_with_its_processor():
     found = parse(text, "florence-2")
     assert (found.labels, found.problems) == ([region["text"] for region in regions], [])
     assert np.allclose(found.boxes, np.hstack([quads.min(1), quads.max(1)]), atol=1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"bbox_2d": [125，250，500，750]，"label"："猫，狗"}',
+        "｛“bbox_2d”：［125，250，500，750］，“label”：“猫，狗”｝",
+        '<think>{"bbox_2d": [1, 2, 3, 4]}? No.</think>{"bbox_2d": [125, 250, 500, 750], "label": "猫，狗"}',
+        '{"bbox_2d": [1, 2, 3, 4]}? No.</think>{"bbox_2d": [125, 250, 500, 750], "label": "猫，狗"}',
+    ],
+)
+def test_full_width_punctuation_is_read_and_a_draft_is_not(text):
+    found = parse_boxes(text, "qwen3-vl", SIZE)
+    assert (found.boxes, found.labels, found.problems) == ([CAT], ["猫，狗"], [])
+
+
+@pytest.mark.parametrize("dialect", WRITTEN)
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"x1":10,"y1":20,"x2":300,"y2":400,"label":"cat"}',
+        '{"x": 10, "y": 20}',
+        '{"a": 10, "b": 20, "c": 300, "d": 400}',
+        "<cat>10 20 300 400</cat>",
+        "（10；20）（300；400）",
+        "<think>ANSWER</think>There is none.",
+        "<think>ANSWER",
+    ],
+)
+def test_what_looks_like_a_box_and_gives_none_is_a_problem(dialect, text):
+    found = parse_boxes(text.replace("ANSWER", WRITTEN[dialect]), dialect, SIZE, input_size=INPUT)
+    assert (found.boxes, found.points, bool(found.problems)) == ([], [], True)

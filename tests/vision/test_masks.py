@@ -236,3 +236,18 @@ def test_padding_is_undone(fit, centering, side, kind):
     assert extent(changed(draw(fit=fit))) == pytest.approx(extent(SMALL), abs=1)
     with pytest.warns(UserWarning, match="fit='letterbox'"):
         draw()
+
+
+@pytest.mark.parametrize("colour", [(255, 255, 255), RED])
+@pytest.mark.parametrize("mask", [SMALL, LARGE], ids=["small", "large"])
+def test_a_palette_of_one_colour_on_black_is_that_mask_whatever_its_indices(mask, colour):
+    picture = Image.fromarray((mask[..., None] * colour).astype(np.uint8))
+    for masks in picture.quantize(2), [picture.quantize()]:
+        assert np.array_equal(draw_masks(blank(), masks), draw_masks(blank(), mask))
+
+
+@pytest.mark.parametrize("ids", [SMALL * 1, SMALL * 2 + LARGE, np.where(LARGE, SMALL * 7, 255)])
+def test_class_ids_that_to_tensor_has_divided_by_255(ids):
+    tensor = torch.from_numpy(ids.astype(np.uint8))[None].div(255)
+    assert np.array_equal(draw_masks(blank(), tensor), draw_masks(blank(), ids))
+    assert np.array_equal(draw_masks(blank(), SMALL * 0.2), blank())

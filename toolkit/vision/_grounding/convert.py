@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,18 @@ from toolkit._base.arguments import check_integer
 from toolkit._base.results import Result
 from toolkit._base.text import abridge
 from toolkit.vision._grounding.dialects import DIALECTS, Dialect
-from toolkit.vision._grounding.syntax import Mention
+from toolkit.vision._grounding.syntax import FOREIGN, Mention, Syntax
 from toolkit.vision._grounding.units import InputPixels, NotABoxError, Units
 from toolkit.vision._inputs import as_array, to_builtin
 from toolkit.vision._text.labels import read_labels
 from toolkit.vision._types import Array, Label, LabelsLike, NumbersLike, Size
 
 _QUOTED = 80  # characters of the text that a problem repeats
+# A thought may be cut off, or have been opened by the prompt.
+_THOUGHT = re.compile(r"(?s)<think(?:ing)?>.*?(?:</think(?:ing)?>|\Z)|\A(?:(?!</?think(?:ing)?>).)*+</think(?:ing)?>")
+_FOUR_NUMBERS = re.compile(
+    r"(?<![\w.])\d[\d.]{0,24}+(?:[^\w.]{1,24}+(?:[A-Za-z_]{1,12}+\d?[^\w.]{2,8}+)?\d[\d.]{0,24}+){3}"
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ def parse_boxes(
         raise TypeError(f"text must be one decoded answer, as a string; got {type(text).__name__}")
     (syntax, units), frame, input_frame = _read_arguments(dialect, size, input_size)
     found = ParsedBoxes([], [], [], [], [])
-    for mention in syntax.read(text):
+    for mention in _mentions(syntax, text):
         try:
             pixels = _to_pixels(mention, units, frame, input_frame)
         except NotABoxError as error:
@@ -117,7 +123,7 @@ def format_boxes(
     text = syntax.write(list(zip(texts, numbers, strict=True)))
 
     # Most dialects cannot escape their own marks. Reading the text back finds every label that would corrupt it.
-    read_back = [mention.label if mention.fault is None else "" for mention in syntax.read(text)]
+    read_back = [mention.label if mention.fault is None else "" for mention in _mentions(syntax, text)]
     if read_back != texts:
         index = next((i for i, label in enumerate(texts) if read_back[i : i + 1] != [label]), len(texts) - 1)
         raise ValueError(
@@ -125,6 +131,14 @@ def format_boxes(
             "label every box, in words without the dialect's own marks"
         )
     return text
+
+
+def _mentions(syntax: Syntax, text: str) -> list[Mention]:
+    """Those of the answer, without the drafts in its reasoning. If there are none, whatever might have been one."""
+    if mentions := list(syntax.read(_THOUGHT.sub("", text) if "think" in text else text)):
+        return mentions
+    drafts = [Mention(draft.text, fault="it is only in the reasoning") for draft in syntax.read(text)]
+    return drafts or [Mention(numbers, fault=FOREIGN) for numbers in _FOUR_NUMBERS.findall(text)]
 
 
 def _as_text(label: Label) -> str | None:

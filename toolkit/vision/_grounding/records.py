@@ -10,6 +10,7 @@ enclosing object.
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -32,6 +33,9 @@ _INNERMOST_ARRAY = re.compile(r"\[(?!\s*\[)[^\[\]]*\]?")
 _ITEM = rf"""\s*(?:{NUMBER}|"{NUMBER}"|'{NUMBER}')\s*"""
 _NUMBERS = {count: re.compile(rf"\[{','.join([_ITEM] * count)}(?:,\s*)?\]") for count in (2, 4)}
 _COLON = r"""["']?\s*:\s*"""
+_FULL_WIDTH = re.compile(
+    r""""(?:[^"\\\n]|\\.)*+"?|(?<!\w)'[^'\n]*+'|“(?P<curly>[^“”\n]*+)”|(?P<mark>[\uff01-\uff5e])"""
+)
 
 
 @dataclass
@@ -71,6 +75,7 @@ class Records:
     writes_points: bool = True
 
     def read(self, text: str) -> Iterator[Mention]:
+        text = text if text.isascii() else _FULL_WIDTH.sub(_in_ascii, text)
         outside = current = _Object(0)  # takes the fields that stand outside any braces
         found: list[_Object | Mention] = [outside]
         for match in re.finditer(self._pattern(), text):
@@ -136,6 +141,13 @@ class Records:
                 yield Mention(text, numbers=numbers_in(array))
             else:
                 yield Mention(text, fault=f"{CUT_OR_MALFORMED}, as it should be {count} numbers")
+
+
+def _in_ascii(match: re.Match[str]) -> str:
+    """Models that answer in Chinese slip into its punctuation. What is inside a string stays as it is."""
+    if match["curly"] is not None:
+        return f'"{match["curly"]}"'
+    return unicodedata.normalize("NFKC", match[0]) if match["mark"] else match[0]
 
 
 def _read_labels(match: re.Match[str]) -> tuple[list[str | None], list[Mention]]:

@@ -14,15 +14,18 @@ CUT_OR_MALFORMED = "cut off or malformed"
 FOREIGN = "not in this dialect"
 
 # What looks like coordinates in any dialect. Each syntax tries this last, so that a wrong `dialect=` is reported.
+_AXIS = r"[xyXY]_?(?:[0-9]|min|max|center)?|c[xy]|left|top"
+_VALUE = rf"""["']?\s*+[:=]\s*+["']?{NUMBER}[\s,"']*+"""
 STRAY = "|".join(
     [
-        rf"(?<![0-9.]){NUMBER}(?:[\s()\[\]]*,[\s()\[\]]*{NUMBER}){{3,}}",
+        rf"(?<![0-9.]){NUMBER}(?:[\s()\[\]]*[,\uff0c、][\s()\[\]]*{NUMBER}){{3,}}",
         rf"\[{NUMBER}(?:\s+{NUMBER}){{3}}\]",
         rf"[(\[]\s*{NUMBER}\s*,\s*{NUMBER}\s*[)\]]",
         r"""(?:box|point)["']\s*:\s*\[[^{}\]]*""",
         r"(?:<(?:loc_?|patch_index_)[0-9]+>)+",
         r"<(?:points?|tracks)\b[^<>]*",
         r"""\bx[0-9]*=["'][0-9][^<>]*""",
+        rf"""["']?\b(?:{_AXIS}){_VALUE}(?:(?:{_AXIS}|right|bottom|width|height|w|h){_VALUE})+""",
         r"(?:box|point)_2d\W{0,3}:[^{}\]]*",
     ]
 )

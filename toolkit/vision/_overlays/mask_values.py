@@ -20,13 +20,15 @@ from toolkit.vision._types import Array, Size
 _OVERSHOOT = 0.4  # of the range; bicubic and Lanczos resizing overshoot most at a mask's corners
 
 
-def read_masks(masks: object, size: Size) -> Array:
-    """The values as given, as (H, W) or (N, H, W)."""
+def read_masks(masks: object, size: Size, *, has_classes: bool) -> Array:
+    """The values as (H, W) or (N, H, W). `has_classes` says that a palette's indices are meant, whatever it shows."""
     if isinstance(masks, str | os.PathLike):
         with Image.open(masks) as opened:
-            return read_masks(opened, size)
+            return read_masks(opened, size, has_classes=has_classes)
     if isinstance(masks, Image.Image) and len(masks.getbands()) > 1:
         raise ValueError(f"masks is a picture in mode {masks.mode}; expected one channel of class ids, as in L or P")
+    if not has_classes:
+        masks = list(map(_as_it_looks, masks)) if isinstance(masks, list | tuple) else _as_it_looks(masks)
     values = as_array(masks, "masks")  # of a palette image, these are the indices
     shape = values.shape
     if shape == (0,):
@@ -42,6 +44,20 @@ def read_masks(masks: object, size: Size) -> Array:
             + (", so move the last axis to the front" if is_channels_last else "")
         )
     return values
+
+
+def undo_to_tensor(values: Array) -> Array:
+    """torchvision's `to_tensor` divides class ids by 255, which as probabilities would all be cut off."""
+    if values.dtype.kind != "f" or not values.size or not 0 <= values.min() <= values.max() <= 1:
+        return values
+    highest = 255 * float(values.max(where=values < 1, initial=0))  # 1 is the id 255, of pixels to ignore
+    # 0.2 and 0.4 are whole numbers of 255ths too.
+    if not 0.5 < highest < 127.5 or abs(highest - round(highest)) > 0.001 or round(highest) % 51 == 0:
+        return values
+    scaled = values.astype(np.float32) * 255
+    if np.allclose(scaled, np.rint(scaled), atol=0.001):
+        return np.rint(scaled).astype(np.uint8)
+    return scaled if scaled.max() < 1.001 else values  # a 0/1 mask that was then resized
 
 
 def as_label_map(values: Array, pending: PendingWarnings, *, expected: bool) -> Array | None:
@@ -79,6 +95,24 @@ def default_threshold(stack: Array, pending: PendingWarnings) -> float | None:
 def is_binary(values: Array) -> bool:
     highest = values.max(initial=0)
     return bool(highest in (0, 1, 255) and np.count_nonzero(values) == np.count_nonzero(values == (highest or 1)))
+
+
+def _as_it_looks(mask: object) -> object:
+    """A palette image that shows a mask on black, as its levels: `quantize` and GIF number colours in any order."""
+    if not (isinstance(mask, Image.Image) and mask.mode == "P"):
+        return mask
+    used = np.flatnonzero(mask.histogram())
+    palette = np.reshape(mask.getpalette() or [], (-1, 3))
+    if not used.size or used[-1] >= len(palette):
+        return mask
+    levels = palette.max(axis=1).astype(np.uint8)
+    if (palette[used] == used[:, None]).all():  # it came from mode L
+        return mask
+    is_black = levels[used] < 32
+    is_black_and_white = not np.ptp(palette[used], axis=1).any() and levels[used].max() >= 200
+    if len(used) == 2 and is_black.sum() == 1 and (is_black_and_white or np.count_nonzero(levels >= 32) == 1):
+        return np.asarray(mask) == used[~is_black][0]
+    return levels[np.asarray(mask)] if is_black_and_white and (is_black.any() or len(palette) == 1) else mask
 
 
 def _is_channels_last(values: Array, size: Size) -> bool:

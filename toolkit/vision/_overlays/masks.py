@@ -13,7 +13,7 @@ from toolkit.vision._overlays.fit import read_fit
 from toolkit.vision._overlays.legend import Legend, labels_and_scores, read_legend, read_threshold
 from toolkit.vision._overlays.mask_labels import label_masks
 from toolkit.vision._overlays.mask_layers import LabelMap, Layers, stack_layers
-from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, is_binary, read_masks
+from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, is_binary, read_masks, undo_to_tensor
 from toolkit.vision._pictures.canvas import (
     as_kind_of,
     composite,
@@ -106,7 +106,9 @@ def draw_masks(
         result = as_result(_from_sam_records(masks), "masks", "segmentation")
         segments = result.get("segments_info")
         found = result.get("masks", result.get("segmentation"))
-        values = read_masks([] if found is None and segments is not None else found, size)
+        has_classes = segments is not None or names is not None or bool(ignored - {0})
+        values = read_masks([] if found is None and segments is not None else found, size, has_classes=has_classes)
+        values = undo_to_tensor(values) if threshold is None else values
         frame = read_fit(fit, values, size, pending)
         if segments is not None:
             result = _segment_columns(segments)
