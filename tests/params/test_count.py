@@ -229,3 +229,17 @@ def test_experts_under_other_names(key, setting):
     assert f"fully active, since no top_k was found: {key}" in str(count_parameters(block))
     setattr(block, setting, 1)
     assert (count_parameters(block).active, count_parameters(block).dense_experts) == (8, ())
+
+
+def test_a_quantised_config_says_that_its_bytes_are_those_before_quantisation():
+    plain = tiny_llama().config.to_dict()
+    for config, expected in (plain, False), (plain | {"quantization_config": {"quant_method": "awq"}}, True):
+        count, (table, root) = count_parameters(config), params.display_parameters(config)
+        assert count.before_quantisation == root.to_dict().get("before_quantisation", False) == expected
+        assert ["before quantisation" in text for text in (str(count), table, root.format())] == [expected] * 3
+
+
+def test_doges_experts_are_rows_of_two_embeddings():
+    sizes = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 2, "num_experts": 16, "num_experts_per_tok": 4}
+    count = count_parameters(transformers.DogeConfig(is_moe=True, **sizes))
+    assert count.total - count.active == 2 * 2 * (16 - 4) * 32

@@ -28,6 +28,11 @@ def is_experts(key: str, module: Module) -> bool:
     return key == "experts" or (is_named_so and "shared" not in key)
 
 
+def is_table_of_experts(module: Module, block: Module) -> bool:
+    """An embedding with a row for each of its block's experts, as in Doge."""
+    return vars(module).get("num_embeddings", 0) == vars(block).get("num_experts") != 0
+
+
 def experts_in(module: Module, ancestors: Sequence[Module] = ()) -> Iterator[tuple[Module, Module, Fraction]]:
     """For each module of experts below `module`: the block that holds it, itself, and its `active_fraction`."""
     ancestors = [*ancestors, module]

@@ -22,7 +22,7 @@ from toolkit._base.imports import is_module, is_tensor
 from toolkit._inventory import _packing
 from toolkit._inventory._declared import DECLARING_KEYS, Shape
 from toolkit._inventory._entry import Entry, Inventory, entry_for, named_entry
-from toolkit._inventory._experts import active_fraction, is_experts
+from toolkit._inventory._experts import active_fraction, is_experts, is_table_of_experts
 from toolkit._inventory._layer import Layer
 from toolkit._inventory._storage import discount_overlaps
 from toolkit._inventory._unexplained import flag_unexplained
@@ -97,12 +97,13 @@ class _Walk:
         if not children:
             return
         self._ancestors.append(module)
+        routes = "num_experts" in vars(module)
         for key, child in children.items():
             if child is None or child in self._ancestors:
                 continue
             only_wraps = key in TRANSPARENT_KEYS and is_wrapper(module, key)  # the first test saves most calls
             child_prefix = prefix if only_wraps else f"{prefix}{key}."
-            if is_experts(key, child) and not self._in_experts:
+            if (is_experts(key, child) or (routes and is_table_of_experts(child, module))) and not self._in_experts:
                 self._visit_experts(child, child_prefix)
             else:
                 self.visit(child, child_prefix)

@@ -23,14 +23,17 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 ModelLike: TypeAlias = "Module | Mapping[str, object] | PretrainedConfig | str | os.PathLike[str]"
+UNQUANTISED_NOTICE = (
+    "The bytes and dtypes are those before quantisation: the config's quantization_config is not applied."
+)
 
 
-def built_if_config(model: ModelLike) -> Module | Mapping[str, object]:
-    """A module or a mapping of tensors as it is; for a config, the unquantised model on the meta device."""
+def built_if_config(model: ModelLike) -> tuple[Module | Mapping[str, object], bool]:
+    """A module or tensors as given, or a config's model on the meta device; and whether it lacks its quantisation."""
     if is_module(model):
-        return model
+        return model, False
     if isinstance(model, Mapping) and not isinstance(described(model).get("model_type"), str):
-        return model
+        return model, False
     is_path = isinstance(model, os.PathLike) or (isinstance(model, str) and Path(model).expanduser().exists())
     if not (is_path or is_config(model) or isinstance(model, Mapping)):
         hint = " that is no path; for a Hub repo, pass toolkit.hub.read_headers(repo)" if isinstance(model, str) else ""
@@ -41,7 +44,8 @@ def built_if_config(model: ModelLike) -> Module | Mapping[str, object]:
     values = load_config(model)
     from toolkit._tracing.models.from_config import model_from_config
 
-    return model_from_config(values)
+    parts = [values, *(value for value in values.values() if isinstance(value, Mapping))]
+    return model_from_config(values), any(part.get("quantization_config") for part in parts)
 
 
 def inventory_of(model: Module | Mapping[str, object]) -> Inventory:
@@ -78,7 +82,8 @@ def unknown_notice(names: Sequence[str]) -> list[str]:
     """The line that every printout carries when its numbers may be too low."""
     if not names:
         return []
-    return [f"The count may be too low: the true size of these lazy or packed tensors is unknown: {abridge(names, 4)}"]
+    listed = abridge(names, 4)
+    return [f"The count may be too low: the true size of these lazy, packed or split tensors is unknown: {listed}"]
 
 
 def _is_packed_int8(entry: Entry, tensors: Mapping[str, object]) -> bool:

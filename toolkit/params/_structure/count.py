@@ -11,7 +11,14 @@ from toolkit._base.results import TabularResult
 from toolkit._base.text import Table, abridge, format_bytes, print_lines
 from toolkit.distributed import get_rank
 from toolkit.params._patterns import fold
-from toolkit.params._sources import ModelLike, built_if_config, described, inventory_of, unknown_notice
+from toolkit.params._sources import (
+    UNQUANTISED_NOTICE,
+    ModelLike,
+    built_if_config,
+    described,
+    inventory_of,
+    unknown_notice,
+)
 from toolkit.params._structure.training_state import training_state_prefixes
 
 if TYPE_CHECKING:
@@ -39,6 +46,8 @@ class ParameterCount(TabularResult):
     """The name and size of each other group of tensors in a checkpoint, such as the optimizer's. None is counted."""
     dense_experts: tuple[str, ...] = ()
     """Modules of experts that are counted as fully active, because no `top_k` below their number was found."""
+    before_quantisation: bool = False
+    """Whether `bytes` and `by_dtype` leave out the `quantization_config` of the config that was counted."""
 
     @property
     def frozen(self) -> int:
@@ -57,6 +66,8 @@ class ParameterCount(TabularResult):
         if self.buffer_bytes:
             memory += f", and {format_bytes(self.buffer_bytes)} of buffers"
         beside = [f"not counted: {elements:,} values of {group}" for group, elements in self.training_state]
+        if self.before_quantisation:
+            beside.append(UNQUANTISED_NOTICE)
         if self.dense_experts:
             beside.append(f"counted as fully active, since no top_k was found: {abridge(fold(self.dense_experts), 4)}")
         return Table(["", "parameters", "share"], rows, "<>>", below=[memory, *beside, *unknown_notice(self.unknown)])
@@ -82,7 +93,7 @@ def count_parameters(model: ModelLike) -> ParameterCount:
         TypeError: `model` is none of those.
         UnsupportedModelError: transformers cannot build the model of a config.
     """
-    model = built_if_config(model)
+    model, before_quantisation = built_if_config(model)
     training_state: Counter[str] = Counter()
     if isinstance(model, Mapping):
         tensors = described(model)
@@ -110,6 +121,7 @@ def count_parameters(model: ModelLike) -> ParameterCount:
         unknown=found.unknown,
         training_state=tuple(training_state.items()),
         dense_experts=found.dense_experts,
+        before_quantisation=before_quantisation,
     )
 
 

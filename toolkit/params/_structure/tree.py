@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from toolkit._base.results import TabularResult
 from toolkit._base.text import Table, abridge
 from toolkit._inventory import Entry
 from toolkit.params._plots import plot_tree
-from toolkit.params._sources import ModelLike, built_if_config, inventory_of
+from toolkit.params._sources import UNQUANTISED_NOTICE, ModelLike, built_if_config, inventory_of
 from toolkit.params._structure.nodes import Leaf, Subtree, build_tree, child_name, leaves
 from toolkit.params._structure.outline import outline_table
 
@@ -30,10 +30,13 @@ class LayerNode(TabularResult):
     leaf: Leaf | None
     """The tensor of this name; `None` for a module. In a checkpoint a tensor may have children too."""
     _subtree: Subtree
+    before_quantisation: bool = False
+    """As in `ParameterCount`."""
 
     @cached_property
     def children(self) -> dict[str, LayerNode]:
-        return {name: LayerNode(name, self, child.leaf, child) for name, child in self._subtree.children.items()}
+        subtrees = self._subtree.children.items()
+        return {name: LayerNode(name, self, child.leaf, child, self.before_quantisation) for name, child in subtrees}
 
     @property
     def fullname(self) -> str:
@@ -84,12 +87,12 @@ class LayerNode(TabularResult):
     def __reduce__(self) -> tuple[object, ...]:
         # A flat list, since pickle and deepcopy would recurse through every level of the tree.
         if self.parent is None:
-            return _root_of, (list(leaves(self._subtree)),)
+            return _root_of, (list(leaves(self._subtree)), self.before_quantisation)
         return operator.getitem, (self._path_to_root()[-1], self.fullname)
 
     def format(self, max_level: int | None = None) -> str:
         """The table of this node, down to `max_level` parts of a name below it."""
-        return outline_table(self._subtree, self._name_or_none, max_level).text()
+        return self._table(max_level).text()
 
     def plot(self) -> Figure:
         """A bar chart of where the parameters are, with repeated blocks summed."""
@@ -104,10 +107,11 @@ class LayerNode(TabularResult):
             for name, child in subtree.children.items():
                 data["children"].append(_node_dict(name, child_name(fullname, name), child))
                 stack.append((child_name(fullname, name), child, data["children"][-1]))
-        return top
+        return top | {"before_quantisation": True} if self.before_quantisation else top
 
-    def _table(self) -> Table:
-        return outline_table(self._subtree, self._name_or_none, None)
+    def _table(self, max_level: int | None = None) -> Table:
+        table = outline_table(self._subtree, self._name_or_none, max_level)
+        return replace(table, below=[*table.below, UNQUANTISED_NOTICE]) if self.before_quantisation else table
 
     @property
     def _name_or_none(self) -> str | None:
@@ -122,8 +126,8 @@ class LayerNode(TabularResult):
         return nodes
 
 
-def _root_of(tensors: Iterable[tuple[str, Leaf]]) -> LayerNode:
-    return LayerNode("", None, None, build_tree(tensors))
+def _root_of(tensors: Iterable[tuple[str, Leaf]], before_quantisation: bool) -> LayerNode:
+    return LayerNode("", None, None, build_tree(tensors), before_quantisation)
 
 
 def _node_dict(name: str, fullname: str, subtree: Subtree) -> dict[str, Any]:
@@ -161,10 +165,10 @@ def display_parameters(model: ModelLike, max_level: int | None = None) -> tuple[
         ValueError: `max_level` is not a whole number from 0, or a name has more than 1,000 parts.
         UnsupportedModelError: transformers cannot build the model of a config.
     """
-    model = built_if_config(model)
+    model, before_quantisation = built_if_config(model)
     found = inventory_of(model)
     leaf_of_kind = {kind: _leaf(kind, is_module(model)) for kind in set(found.kinds)}
-    root = _root_of(zip(found.names, map(leaf_of_kind.__getitem__, found.kinds), strict=True))
+    root = _root_of(zip(found.names, map(leaf_of_kind.__getitem__, found.kinds), strict=True), before_quantisation)
     return root.format(max_level), root
 
 
