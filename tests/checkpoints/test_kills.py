@@ -98,6 +98,18 @@ def trouble_on_one_rank(folder):
     return fork_ranks(2, lambda: [fail(backend) for backend in KILLS if backend])
 
 
+def pipeline_stages(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    def save():
+        stage = torch.nn.ModuleDict({f"layer{dist.get_rank()}": torch.nn.Linear(2, 2)})
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+        fully_shard(stage[f"layer{dist.get_rank()}"], mesh=mesh["dp"])
+        return outcome(CheckpointManager(folder, model=stage).save, 1)
+
+    return fork_ranks(2, save)
+
+
 def two_jobs(folder):
     def job():
         seed = dist.get_rank()
@@ -112,7 +124,7 @@ def two_jobs(folder):
 def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kills")
     scenarios = [state_of_each_rank, trouble_on_one_rank, two_jobs]
-    scenarios += [resharding, filling_a_sharded_model] if HAS_FSDP2 else []
+    scenarios += [resharding, filling_a_sharded_model, pipeline_stages] if HAS_FSDP2 else []
     return folder, in_a_warm_process(run_scenarios, folder, KILLS, scenarios)
 
 
@@ -141,6 +153,11 @@ def test_a_save_resumes_on_another_number_of_ranks(launch):
 @needs_fsdp2
 def test_load_weights_fills_a_sharded_model(launch):
     assert launch[1]["filling_a_sharded_model"] == [[True, True]] * 2
+
+
+@needs_fsdp2
+def test_pipeline_stages_of_dtensors_are_refused(launch):
+    assert ["pipeline parallelism" in str(error) for error in launch[1]["pipeline_stages"]] == [True, True]
 
 
 def test_state_that_differs_among_ranks_is_kept_for_each(launch):

@@ -97,7 +97,7 @@ def test_diffusers(tmp_path):
     assert verify_checkpoint(path.parent).ok is loads_whole(diffusers.AutoencoderKL, path.parent) is True
 
 
-@pytest.mark.parametrize("method", ["lora", "dora", "ia3"])
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "prefix"])
 def test_peft(tmp_path, method):
     import peft
 
@@ -105,7 +105,8 @@ def test_peft(tmp_path, method):
     config = {
         "lora": peft.LoraConfig(task_type="CAUSAL_LM", rank_pattern={"v_proj": 2}),
         "dora": peft.LoraConfig(target_modules="all-linear", use_dora=True),
-        "ia3": peft.IA3Config(),
+        "ia3": peft.IA3Config(modules_to_save=["norm"]),
+        "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     }[method]
 
     def base():

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -19,6 +19,8 @@ MANAGED_SAVE = re.compile(r"step-(?P<step>\d{8,})(\.(?P<repeat>\d+))?")
 _NUMBERED_FILE = re.compile(
     r"(?i)(?P<before>[^.]*?([-_=]|step|iter|epoch))(?<!rank[-_])(?P<step>\d+)(?P<after>([-_]\w+)?\.(pt|pth|bin|ckpt|safetensors|json))"
 )
+# Beside these, the number in `optimizer_1.bin` is no step.
+_OF_A_TRAINER = {"optimizer.bin", "random_states_0.pkl", "trainer_state.json", "training_args.bin"}
 _OPTIMIZER_FILE = re.compile(r"(?i)(.*[-_])?opt(im(izer)?)?[-_]")
 
 
@@ -69,11 +71,13 @@ def is_managed(folder: Path) -> bool:
     return (folder / "state/rank-0.pt").exists() or (manifest.is_file() and FORMAT.encode() in manifest.read_bytes())
 
 
-def files_by_step(names: Iterable[str]) -> dict[int, dict[str, str]]:
+def files_by_step(names: Collection[str]) -> dict[int, dict[str, str]]:
     """For each step of a flat run folder, in order, its files by their template, such as `optim_{}_rank0.pt`.
 
     It is empty unless the optimizer has files of its own. Without those, each file is a whole save.
     """
+    if not _OF_A_TRAINER.isdisjoint(names):
+        return {}
     steps: dict[int, dict[str, str]] = defaultdict(dict)
     for match in filter(None, map(_NUMBERED_FILE.fullmatch, names)):
         steps[int(match["step"])][f"{match['before']}{{}}{match['after']}"] = match[0]

@@ -185,7 +185,7 @@ class Resuming:
         on_every_rank(fill)
         self._fill_sharded()
         with torch.no_grad():
-            module.load_state_dict(state)
+            module.load_state_dict(state, strict=False)  # the names agree; bitsandbytes would refuse its own
 
     def _fill(self, name: str, slot: Slot, target: Tensor) -> None:
         """Now if the tensor is in a safetensors file, and otherwise at the next `_fill_sharded`."""

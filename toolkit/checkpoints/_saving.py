@@ -22,13 +22,14 @@ from toolkit._base.imports import is_dtensor, is_instance, is_module
 from toolkit.checkpoints._folder import write_synced
 from toolkit.checkpoints._ranks import on_every_rank, rank_and_world_size
 from toolkit.checkpoints._states import as_safetensors, fingerprint, leaves, take_apart
-from toolkit.errors import CorruptFileError
+from toolkit.errors import CorruptFileError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 WEIGHTS = "model.safetensors"
 SHARED = "state/shared.safetensors"
+_SHARDED = "/"  # the key of the fingerprint of all DTensors, which no tensor has as its name
 
 
 class Saving:
@@ -45,6 +46,11 @@ class Saving:
     def write(self, draft: Path) -> dict[str, int]:
         """A collective. Returns the size of each file."""
         fingerprints = on_every_rank(self._collect)
+        if len({of_a_rank[_SHARDED] for of_a_rank in fingerprints}) > 1:
+            raise UnsupportedModelError(
+                "the ranks hold different DTensors, as under pipeline parallelism, and their optimizer states would "
+                "overwrite one another. Save with torch.distributed.checkpoint and its get_state_dict"
+            )
         own = [name for name, value in fingerprints[self._rank].items() if value != fingerprints[0].get(name)]
         sharded_state = {name: tensor for name, tensor in self._others.items() if is_dtensor(tensor)}
         is_model_sharded = any(map(is_dtensor, self._weights.values()))
@@ -74,7 +80,7 @@ class Saving:
         return dict(sorted(item for sizes in on_every_rank(write_files) for item in sizes.items()))
 
     def _collect(self) -> dict[str, object]:
-        """Take each state apart. Returns the fingerprints of the tensors that are not sharded."""
+        """Take each state apart. Returns what the ranks have to compare."""
         modules = [name for name, value in self._objects.items() if is_module(value)]
         model = "model" if "model" in modules else next(iter(modules), None)
         self._skeleton = {"random": RandomState.of_the_process().state_dict(), "extra": self._extra, "model": model}
@@ -85,8 +91,12 @@ class Saving:
             self._skeleton["objects"][name] = skeleton
             self._skeleton["parameter_shapes"][name] = parameter_shapes(value)
             (self._weights if name == model else self._others).update(tensors)
-        plain = {name: tensor for name, tensor in (self._weights | self._others).items() if not is_dtensor(tensor)}
-        return {name: fingerprint(tensor) for name, tensor in plain.items()} if self._world_size > 1 else {}
+        tensors = self._weights | self._others if self._world_size > 1 else {}
+        sharded = [(name, tensor.shape) for name, tensor in tensors.items() if is_dtensor(tensor)]
+        return {
+            _SHARDED: frozenset(sharded),
+            **{name: fingerprint(tensor) for name, tensor in tensors.items() if not is_dtensor(tensor)},
+        }
 
     def _write_skeleton(self, path: Path) -> None:
         """It is read back at once, so that what could not be resumed shows now and not after the crash."""

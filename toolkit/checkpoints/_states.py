@@ -49,6 +49,8 @@ def take_apart(state: object, name_of: Callable[[str], str]) -> tuple[object, di
     names: dict[Hashable, str] = {}
 
     def replace(path: str, value: object) -> object:
+        if is_tensor(value) and not _can_be_streamed(value):
+            value = value.detach()  # which makes a plain tensor of a subclass of Parameter, as bitsandbytes has
         if not (is_tensor(value) and _can_be_streamed(value)):
             return value
         if value.is_meta:

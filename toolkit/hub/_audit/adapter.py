@@ -41,14 +41,14 @@ def check_adapter(config: Config, name: str, saved: Shapes, access: Access, find
 
                 for class_name in _base_classes(config, base):
                     misfits.append(_compare(build(base | {"architectures": [class_name]}), config, saved))
-                    if not (misfits[-1].missing or misfits[-1].mismatched):
+                    if not misfits[-1].unexpected:  # so this is the class that it was trained on
                         break
         except HubError:
             reason = f"the config of its base model, {base_name}, is not at hand"
         except Exception as error:  # peft raises errors of every kind
             reason = one_line(error)
     if misfits:
-        min(misfits, key=lambda misfit: len(misfit.missing)).report(findings, f"the adapter of {name}")
+        min(misfits, key=lambda misfit: len(misfit.unexpected)).report(findings, f"the adapter of {name}")
         return
     findings.notes.append(f"the adapter was not checked against its base model: {reason}")
     check_not_compiled(saved, findings)
@@ -68,7 +68,7 @@ def _base_classes(config: Config, base: Config) -> list[str]:
 
 
 def _compare(base: Module, config: Config, saved: Shapes) -> Misfit:
-    """Only the adapter's own layers count. A saved head or embedding has the size that the user's code gives it."""
+    """A saved head or embedding counts only by its name, since the user's code gives it its size."""
     import peft
     from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
@@ -84,7 +84,10 @@ def _compare(base: Module, config: Config, saved: Shapes) -> Misfit:
     found: Shapes = {name: shape for name, shape in saved.items() if marker in name}
     if not expected.keys() <= found.keys():
         found = _as_peft_loads(model, adapter_config, found)
-    return _misfit(found, expected)
+    modules_to_save = {name: saved.get(name, tensor.shape) for name, tensor in written.items() if marker not in name}
+    return _misfit(
+        {**found, **{name: saved[name] for name in modules_to_save if name in saved}}, expected | modules_to_save
+    )
 
 
 def _as_peft_loads(model: Module, adapter_config: Any, saved: Shapes) -> Shapes:

@@ -97,10 +97,14 @@ class FolderCheck:
                 path.resolve().name, everything, self._world_size, self._engine, self.findings
             )
         # Without the model, nothing shows whether `save_pretrained` split tensors that the optimizer saw whole.
-        may_be_split = not self._models.get(self.folder) and {"config.json", "generation_config.json"} & set(listing)
+        model = self._models.get(self.folder)
+        may_be_split = model is None and {"config.json", "generation_config.json"} & set(listing)
         if self._weight_shapes and not may_be_split and Use.RESUMING not in self.findings.ruled_out:
+            parameters = 0 if model is None else sum(parameter.requires_grad for parameter in model.parameters())
             for name, headers in self._optimizers.items():
-                check_optimizer(name, headers, self._weight_shapes | self.findings.loaded_shapes, self.findings)
+                check_optimizer(
+                    name, headers, self._weight_shapes | self.findings.loaded_shapes, parameters, self.findings
+                )
 
     def _pass_over(self, checkpoint: Checkpoint) -> None:
         self.done.update(checkpoint.entries, map(checkpoint.name_of, checkpoint.shards))

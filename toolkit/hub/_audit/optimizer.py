@@ -12,8 +12,13 @@ _STATE = re.compile(r"(?P<parameter>(optimizer\.)?state\..+?)\.(?P<kind>[^.]+)")
 _SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 
-def check_optimizer(name: str, headers: Headers, weights: Counter[tuple[int, ...]], findings: Findings) -> None:
-    """The state has numbers for names, so each of its entries claims one of the `weights` that has its shape."""
+def check_optimizer(
+    name: str, headers: Headers, weights: Counter[tuple[int, ...]], parameters: int, findings: Findings
+) -> None:
+    """The state has numbers for names, so each of its entries claims one of the `weights` that has its shape.
+
+    `parameters` is how many the model has, or 0 if that is unknown.
+    """
     states: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for match in filter(None, map(_STATE.fullmatch, headers)):
         if match["kind"] != "step":
@@ -28,4 +33,8 @@ def check_optimizer(name: str, headers: Headers, weights: Counter[tuple[int, ...
             f"{name} does not fit the model: it has state for {counted(len(strays), 'parameter')} that the weights "
             f"lack, of the shapes {abridge([list(shape) for shape in dict.fromkeys(strays)], 3)}",
             Use.RESUMING,
+        )
+    elif 0 < len(states) < parameters:
+        findings.notes.append(
+            f"{name} covers {len(states):,} of {parameters:,} parameters, which is right if the rest are frozen"
         )
