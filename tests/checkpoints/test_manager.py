@@ -103,6 +103,14 @@ def test_wrappers_extra_state_and_a_second_model(tmp_path):
     torch.testing.assert_close((fresh.state_dict(), fresh_ema.state_dict()), (model.state_dict(), ema.state_dict()))
 
 
+def test_a_quantised_layer_comes_back(tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    saved, fresh = (bitsandbytes.nn.Linear4bit(64, 64).to("cpu") for _ in range(2))
+    CheckpointManager(tmp_path, model=saved).save(1)
+    CheckpointManager(tmp_path, model=fresh).resume()
+    assert torch.equal(fresh(torch.eye(64)), saved(torch.eye(64)))
+
+
 def test_the_weights_open_without_us_and_the_commands_take_the_folder(tmp_path, capsys):
     loop = Loop(tmp_path).run(0, 2)
     first, second = (str(tmp_path / name) for name in saves(tmp_path))

@@ -118,6 +118,8 @@ def test_peft(tmp_path, method):
     peft.get_peft_model(base(), config).save_pretrained(tmp_path / method)
     assert_agrees(tmp_path / method, loads, draws=5)
     if method == "lora":
+        edit_json(tmp_path / "copy0/adapter_config.json", target_modules=["query"])
+        assert "does not fit its base model" in verify_checkpoint(tmp_path / "copy0").problems[0]
         shutil.rmtree(tmp_path / "base")
         report = verify_checkpoint(tmp_path / method)
         assert (report.ok, "is not at hand" in report.notes[0]) == (True, True)
@@ -145,6 +147,12 @@ def test_a_class_that_is_not_installed_is_said_to_be_unchecked(saved):
     report = verify_checkpoint(saved)
     assert report.ok
     assert report.notes[0].startswith("names and shapes were not checked against config.json: transformers")
+
+
+@pytest.mark.parametrize("values", [{"num_hidden_layers": 10**9}, {"hidden_size": "16"}, {"num_attention_heads": 0}])
+def test_a_config_that_builds_no_model(saved, values):
+    edit_json(saved / "config.json", **values)
+    assert "describes no model that can be built" in verify_checkpoint(saved).problems[0]
 
 
 def test_quantised_layers_are_checked_by_name(saved):

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from toolkit import hub
 from toolkit._backends.loading import (
@@ -35,6 +35,15 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 
 
+class _Location(TypedDict, total=False):
+    filename: str | None
+    revision: str | None
+    subfolder: str | None
+    token: str | bool | None
+    cache_dir: str | os.PathLike[str] | None
+    local_files_only: bool
+
+
 @dataclass(frozen=True)
 class _Plan:
     sources: dict[str, Converted]
@@ -44,12 +53,12 @@ class _Plan:
 
 def load_weights(
     model: Module,
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: str | os.PathLike[str] | Mapping[str, object],
     *,
     key: str | None = None,
     rename: Rename | None = None,
     strict: bool = True,
-    **where: Any,
+    **where: Unpack[_Location],
 ) -> LoadReport:
     """Copy a checkpoint's weights into a model, whatever wraps either. Nothing is copied until all has been checked.
 

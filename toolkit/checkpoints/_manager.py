@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from toolkit import hub
 from toolkit._base.arguments import check_integer
@@ -17,12 +17,8 @@ from toolkit.checkpoints._load import refuse_placeholders
 from toolkit.checkpoints._ranks import on_every_rank, on_rank_0, rank_and_world_size
 from toolkit.checkpoints._resuming import Resuming
 from toolkit.checkpoints._saving import Saving
+from toolkit.checkpoints._states import Stateful
 from toolkit.errors import CorruptFileError, TrainingWarning, UnsupportedModelError
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class CheckpointManager:
@@ -71,7 +67,7 @@ class CheckpointManager:
         self._parent: str | None = None  # the id of the save that was last made or resumed
         self.extra: Any = None
 
-    def save(self, step: int, extra: Any = None) -> str:
+    def save(self, step: int, extra: object = None) -> str:
         """Write a save, and only then delete those beyond `keep`. Call it between optimizer steps.
 
         Args:

@@ -23,16 +23,17 @@ from toolkit.checkpoints._ranks import on_every_rank, rank_and_world_size
 from toolkit.checkpoints._report import LoadReport, details
 from toolkit.checkpoints._saving import SHARED, WEIGHTS, bare_state, parameter_shapes, parameters_of
 from toolkit.checkpoints._source import SavedTensors, shape_of
-from toolkit.checkpoints._states import Slot, leaves, map_leaves, with_slots
+from toolkit.checkpoints._states import Slot, Stateful, leaves, map_leaves, with_slots
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
 
 class Resuming:
     """One rank's side of a resume."""
 
-    def __init__(self, objects: Mapping[str, Any], folder: Path, manifest: Manifest) -> None:
+    def __init__(self, objects: Mapping[str, Stateful], folder: Path, manifest: Manifest) -> None:
         self._objects = objects
         self._folder = folder
         self._manifest = manifest
@@ -42,14 +43,14 @@ class Resuming:
         self._files: dict[str, SavedTensors] = {}  # by the name of a tensor
         self._sharded: dict[Path, dict[str, Tensor]] = {}  # what is still to be filled, by folder
 
-    def run(self) -> Any:
+    def run(self) -> object:
         """A collective. Returns the `extra` that was saved."""
         random = RandomState.of_the_process()
         others = {name: value for name, value in self._objects.items() if not is_module(value)}
         with contextlib.ExitStack() as undo:
             undo.callback(random.load_state_dict, random.state_dict())
             on_every_rank(self._open_and_check)
-            states: dict[str, Any] = {}
+            states: dict[str, object] = {}
             on_every_rank(
                 lambda: states.update(
                     {
@@ -68,9 +69,9 @@ class Resuming:
 
             on_every_rank(load_others)
             undo.pop_all()
-        for name in self._objects:
-            if name not in others:
-                self._fill_module(name)
+        for name, value in self._objects.items():
+            if is_module(value):
+                self._fill_module(name, value)
         if self._rank < self._manifest.world_size:
             random.load_state_dict(self._skeleton["random"])
         return self._skeleton["extra"]
@@ -158,7 +159,7 @@ class Resuming:
             device = "cpu" if slot.device == "cpu" else like.device if is_tensor(like) else accelerator
             return torch.empty(slot.shape, dtype=dtype, device=device)
 
-        def read(path: str, value: Any) -> object:
+        def read(path: str, value: object) -> object:
             if not isinstance(value, Slot):
                 return value
             if value.name not in made:
@@ -168,10 +169,9 @@ class Resuming:
 
         return map_leaves(read, skeleton)
 
-    def _fill_module(self, name: str) -> None:
+    def _fill_module(self, name: str, module: Module) -> None:
         import torch
 
-        module = self._objects[name]
         state = module.state_dict()
 
         def fill() -> None:

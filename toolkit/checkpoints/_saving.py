@@ -21,7 +21,7 @@ from toolkit._backends.wrappers import bare_keys
 from toolkit._base.imports import is_dtensor, is_instance, is_module
 from toolkit.checkpoints._folder import write_synced
 from toolkit.checkpoints._ranks import on_every_rank, rank_and_world_size
-from toolkit.checkpoints._states import as_safetensors, fingerprint, leaves, take_apart
+from toolkit.checkpoints._states import Stateful, as_safetensors, fingerprint, leaves, take_apart
 from toolkit.errors import CorruptFileError, UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _SHARDED = "/"  # the key of the fingerprint of all DTensors, which no tensor ha
 class Saving:
     """One rank's side of a save."""
 
-    def __init__(self, objects: Mapping[str, Any], extra: object) -> None:
+    def __init__(self, objects: Mapping[str, Stateful], extra: object) -> None:
         self._objects = objects
         self._extra = extra
         self._rank, self._world_size = rank_and_world_size()
@@ -128,7 +128,7 @@ def _survives(value: object, path: Path) -> bool:
     return True
 
 
-def bare_state(value: Any) -> Any:
+def bare_state(value: Stateful) -> Any:
     """An object's state; a module's under the names that it has without DDP, compile and the like."""
     if not is_module(value):
         return value.state_dict()

@@ -19,7 +19,7 @@ _PIECE_ELEMENTS = 2**18  # small enough to stay in the CPU's cache between the r
 class SavedTensors:
     """`shapes` has every tensor by its dotted name."""
 
-    def __init__(self, source: Mapping[str, Any]) -> None:
+    def __init__(self, source: Mapping[str, object]) -> None:
         self._headers = getattr(source, "headers", None)  # as of `open_checkpoint`, which reads nothing yet
         self._values: Any = source if self._headers is not None else dict(_flattened(source))
         described = self._values if self._headers is None else self._headers

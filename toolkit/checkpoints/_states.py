@@ -8,7 +8,7 @@ import ctypes
 import json
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from toolkit._base.chunks import flat_pieces
 from toolkit._base.dtype_names import dtype_name
@@ -31,6 +31,11 @@ _CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Slot(NamedTuple):
@@ -66,7 +71,7 @@ def take_apart(state: object, name_of: Callable[[str], str]) -> tuple[object, di
     return map_leaves(replace, state), tensors
 
 
-def with_slots(skeleton: object) -> Any:
+def with_slots(skeleton: object) -> object:
     """A skeleton as it was stored, with a `Slot` for each tensor."""
 
     def parse(_: str, value: object) -> object:
@@ -78,7 +83,7 @@ def with_slots(skeleton: object) -> Any:
     return map_leaves(parse, skeleton)
 
 
-def map_leaves(function: Callable[[str, Any], object], value: Any, path: str = "") -> Any:
+def map_leaves(function: Callable[[str, object], object], value: Any, path: str = "") -> Any:
     """A copy of nested dicts, lists and tuples, with `function(dotted path, leaf)` for each leaf."""
     prefix = f"{path}." if path else ""
     if type(value) in (dict, collections.OrderedDict):
@@ -90,8 +95,8 @@ def map_leaves(function: Callable[[str, Any], object], value: Any, path: str = "
     return function(path, value)
 
 
-def leaves(value: object) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def leaves(value: object) -> dict[str, object]:
+    found: dict[str, object] = {}
     map_leaves(found.__setitem__, value)
     return found
 

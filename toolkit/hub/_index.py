@@ -51,7 +51,7 @@ def read_index(path: Path, name: str) -> Index:
         for shard in tidy_names
         if shard not in usable
     ]
-    homeless = [key for key in entries if key not in named]
-    if homeless:
-        faults.append(f"the index gives no file name for {abridge(homeless)}")
+    without_file = [key for key in entries if key not in named]
+    if without_file:
+        faults.append(f"the index gives no file name for {abridge(without_file)}")
     return Index(metadata, {key: usable[shard] for key, shard in named.items() if shard in usable}, faults)

@@ -126,7 +126,7 @@ class LazyCheckpoint(Mapping[str, Any]):
         self._files: dict[Shard, WeightsFile] = {}
         self._is_closed = False
         found = checkpoint.inspect(checkpoint.shards, checkpoint.source.cached, self._files.__setitem__)
-        self._homes = checkpoint.homes(found)
+        self._shard_of = checkpoint.shard_of_each(found)
         self.headers: Mapping[str, TensorHeader] = checkpoint.merge_headers(found)
 
     def __getitem__(self, name: str) -> Any:
@@ -150,13 +150,13 @@ class LazyCheckpoint(Mapping[str, Any]):
         self._files.clear()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._homes  # `Mapping` would read the tensor to find out
+        return name in self._shard_of  # `Mapping` would read the tensor to find out
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._shard_of)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._shard_of)
 
     def __enter__(self) -> Self:
         return self
@@ -171,9 +171,9 @@ class LazyCheckpoint(Mapping[str, Any]):
         """The file that holds a tensor, and the tensor's name there."""
         if self._is_closed:
             raise ValueError(f"The checkpoint {self._checkpoint.source.label} is closed; open it again")
-        if name not in self._homes:
-            raise _no_such_tensor([name], self._homes, self._checkpoint)
-        shard = self._homes[name]
+        if name not in self._shard_of:
+            raise _no_such_tensor([name], self._shard_of, self._checkpoint)
+        shard = self._shard_of[name]
         if shard not in self._files:
             with self._checkpoint.source:
                 self._files[shard] = self._checkpoint.open(shard)
@@ -197,14 +197,16 @@ def _target_of(map_location: MapLocation) -> Target:
 def _keys_by_shard(names: Collection[str], checkpoint: Checkpoint) -> dict[Shard, list[str]]:
     """The shards that hold these tensors, with the tensors' names there."""
     checkpoint.refuse_faults()
-    unindexed = [shard for shard in checkpoint.shards if shard.promised is None]
-    homes = checkpoint.promised_homes() | checkpoint.homes(checkpoint.inspect(unindexed, checkpoint.source.cached))
-    unknown = [name for name in names if name not in homes]
+    unindexed = [shard for shard in checkpoint.shards if shard.indexed is None]
+    shard_of = checkpoint.indexed_shards() | checkpoint.shard_of_each(
+        checkpoint.inspect(unindexed, checkpoint.source.cached)
+    )
+    unknown = [name for name in names if name not in shard_of]
     if unknown:
-        raise _no_such_tensor(unknown, homes, checkpoint)
+        raise _no_such_tensor(unknown, shard_of, checkpoint)
     keys_by_shard: dict[Shard, list[str]] = {}
     for name in names:
-        keys_by_shard.setdefault(homes[name], []).append(name.removeprefix(homes[name].prefix))
+        keys_by_shard.setdefault(shard_of[name], []).append(name.removeprefix(shard_of[name].prefix))
     return keys_by_shard
 
 

@@ -68,7 +68,7 @@ def get_checkpoint_shard_files(
     else:
         headers = checkpoint.merge_headers(found)
         metadata = {"total_size": total_bytes(headers)}
-        weight_map = {name: shard.name for name, shard in checkpoint.homes(found).items()}
+        weight_map = {name: shard.name for name, shard in checkpoint.shard_of_each(found).items()}
     file_map: dict[str, set[str]] = {shard.name: set() for shard in checkpoint.shards}
     for name, shard_name in weight_map.items():
         file_map[shard_name].add(name)

@@ -44,7 +44,7 @@ class Cycle(Iterator[_T]):
                 self._position += 1
                 return item
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """The place in the data, as plain values and small tensors."""
         return {
             "passes": self._passes,

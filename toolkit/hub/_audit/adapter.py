@@ -28,6 +28,9 @@ _LORA_MATRIX = re.compile(r"(?P<layer>.*)\.lora_(?P<half>[AB])\.weight")
 
 def check_adapter(config: Config, name: str, saved: Shapes, access: Access, findings: Findings) -> None:
     """Check the weights against the adapter config called `name`. `access` is for the base model's config."""
+    if not isinstance(config.get("peft_type"), str):
+        findings.add_problem(f'{name} has no "peft_type", so peft cannot load it')
+        return
     base_name = config.get("base_model_name_or_path")
     misfits, reason = [], "it names no base model"
     if importlib.util.find_spec("peft") is None:
@@ -47,6 +50,9 @@ def check_adapter(config: Config, name: str, saved: Shapes, access: Access, find
             reason = f"the config of its base model, {base_name}, is not at hand"
         except Exception as error:  # peft raises errors of every kind
             reason = one_line(error)
+            if not misfits and "not found in the base model" in str(error):
+                findings.add_problem(f"{name} does not fit its base model: {reason}")
+                return
     if misfits:
         min(misfits, key=lambda misfit: len(misfit.unexpected)).report(findings, f"the adapter of {name}")
         return
@@ -105,14 +111,16 @@ def _as_peft_loads(model: Module, adapter_config: Any, saved: Shapes) -> Shapes:
 
 def _compare_lora_alone(config: Config, saved: Shapes) -> Misfit:
     """Without the base: each layer has both of its matrices, and they have the config's rank."""
-    is_rank_known = not (config.get("rank_pattern") or config.get("target_parameters"))
+    is_rank_known = isinstance(config.get("r"), int) and not (
+        config.get("rank_pattern") or config.get("target_parameters")
+    )
     expected = {}
     for match in filter(None, map(_LORA_MATRIX.fullmatch, saved)):
         for half, axis in ("A", 0), ("B", 1):
             name = f"{match['layer']}.lora_{half}.weight"
             shape = list(saved.get(name, ()))
             if is_rank_known and len(shape) == 2:
-                shape[axis] = config.get("r", shape[axis])
+                shape[axis] = config["r"]
             expected[name] = tuple(shape)
     return _misfit({name: saved[name] for name in expected if name in saved}, expected)
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Config = Mapping[str, Any]
 # With any other error, building the model failed because of this machine or of the meta device, and not of the config.
 _FAULTS_OF_A_CONFIG = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
+_MOST_LAYERS = 10_000
 _is_silenced = contextvars.ContextVar("is_silenced", default=False)  # it reaches the thread that builds the model
 
 
@@ -91,14 +92,23 @@ def build(config: Config) -> Module:
     from toolkit._tracing.failures import explained
     from toolkit._tracing.models.from_config import build_without_memory, model_from_config
 
-    with libraries_silenced():
+    with libraries_silenced(), explained("build the model", ""):
+        _check_depth(config)
         if "_diffusers_version" not in config:
             return model_from_config(config, attention="eager")
-        with explained("build the model", ""):
-            import diffusers
+        import diffusers
 
-            settings = {key: value for key, value in config.items() if key != "quantization_config"}
-            return build_without_memory(getattr(diffusers, config["_class_name"]).from_config, settings)
+        settings = {key: value for key, value in config.items() if key != "quantization_config"}
+        return build_without_memory(getattr(diffusers, config["_class_name"]).from_config, settings)
+
+
+def _check_depth(config: Config) -> None:
+    """A damaged count would be built for hours."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ValueError(f"{key} is {value:,}, and the limit is {_MOST_LAYERS:,}")
 
 
 def _compare(model: Module, config: Config, converted: Mapping[str, Converted]) -> Misfit:

@@ -56,18 +56,20 @@ def check_pretrained(source: Source, entry: str, headers: Headers, access: Acces
             findings.add_problem(f"{config_name} is missing, so from_pretrained cannot build the model", Use.LOADING)
         elif library:
             findings.notes.append(f"there is no {config_name}, so only your own code can load these weights")
-        config = {}
+        config = None
     except UnreachableError:
         findings.notes.append(f"names and shapes were not checked, since {config_name} is not in the cache")
-        config = {}
+        config = None
     except CorruptFileError as error:
         findings.add_error(error)
-        config = {}
+        config = None
     model, problems_before = None, len(findings.problems)
     shapes = {name: header.shape for name, header in headers.items()}
-    if shapes and library == "peft" and config:
+    if shapes and config is not None and library == "peft":
         check_adapter(config, config_name, shapes, access, findings)
-    elif shapes and describes_a_model(config) and (library or config.get("transformers_weights") == file_name):
+    elif (
+        shapes and config and describes_a_model(config) and (library or config.get("transformers_weights") == file_name)
+    ):
         model = check_model(config, config_name, shapes, findings)
     if library and is_index_name(file_name):
         _check_index(source, entry, findings, is_model_whole=bool(model) and len(findings.problems) == problems_before)

@@ -35,9 +35,9 @@ def check_checkpoint(checkpoint: Checkpoint, findings: Findings, *, hashes: bool
     for error in errors:
         findings.add_error(error)
     for shard, headers in found.items():
-        unpromised = sorted(headers.keys() - shard.promised) if shard.promised is not None else []
-        if unpromised:
-            findings.add_problem(f"{shard.name} holds {abridge(unpromised)}, which the index does not place there")
+        unindexed = sorted(headers.keys() - shard.indexed) if shard.indexed is not None else []
+        if unindexed:
+            findings.add_problem(f"{shard.name} holds {abridge(unindexed)}, which the index does not place there")
         _check_not_emptied(shard.name, headers, findings)
     if found and not errors and not any(found.values()):
         findings.add_problem(f"{abridge([shard.name for shard in found], 2)} holds no tensors")
@@ -107,12 +107,12 @@ def _check_hashes(checkpoint: Checkpoint, findings: Findings) -> None:
     """Compare each shard that is on disk with the hash that the Hub gave, if it gave one."""
     source = checkpoint.source
 
-    def is_as_promised(shard: Shard) -> bool | None:
+    def has_hubs_hash(shard: Shard) -> bool | None:
         path = source.stored(checkpoint.name_of(shard))
         expected = source.promised_hash(checkpoint.name_of(shard)) if path else None
         return has_hash(path, expected) if path and expected else None
 
-    for shard, verdict in zip(checkpoint.shards, in_parallel(is_as_promised, checkpoint.shards), strict=True):
+    for shard, verdict in zip(checkpoint.shards, in_parallel(has_hubs_hash, checkpoint.shards), strict=True):
         if verdict is not None:
             findings.hashed += 1
         if verdict is False:

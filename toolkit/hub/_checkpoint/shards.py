@@ -30,7 +30,7 @@ _MOST_PROBLEMS_SHOWN = 4
 class Shard:
     name: str
     """Relative to the checkpoint's folder."""
-    promised: Sequence[str] | None = None
+    indexed: Sequence[str] | None = None
     """The tensors that an index places in it, as the file names them; None if there is no index."""
     prefix: str = ""
     """What the checkpoint puts before those names: in a pipeline, the component's."""
@@ -38,7 +38,7 @@ class Shard:
 
 @dataclass
 class Checkpoint:
-    """A single file is one shard, of which nothing is promised."""
+    """A single file is one shard, with no index."""
 
     source: Source
     folder: str
@@ -51,21 +51,21 @@ class Checkpoint:
 
     @classmethod
     def of_index(cls, source: Source, folder: str, index: Index, entry: str) -> Self:
-        promised: dict[str, list[str]] = {}
+        indexed: dict[str, list[str]] = {}
         for key, shard_name in index.weight_map.items():
-            promised.setdefault(shard_name, []).append(key)
-        shards = [Shard(name, promised[name]) for name in sorted(promised)]
+            indexed.setdefault(shard_name, []).append(key)
+        shards = [Shard(name, indexed[name]) for name in sorted(indexed)]
         return cls(source, folder, shards, [entry], index, list(index.faults))
 
     def include(self, component: str, part: "Checkpoint") -> None:
         """Add the checkpoint in a subfolder, with the subfolder's name before those of its tensors."""
-        self.shards += [Shard(f"{component}/{shard.name}", shard.promised, f"{component}.") for shard in part.shards]
+        self.shards += [Shard(f"{component}/{shard.name}", shard.indexed, f"{component}.") for shard in part.shards]
         self.entries += part.entries
         self.faults += [f"in {printable(component)}/, {fault}" for fault in part.faults]
 
     @property
     def is_one_file(self) -> bool:
-        return len(self.shards) == 1 and self.shards[0].promised is None and not self.shards[0].prefix
+        return len(self.shards) == 1 and self.shards[0].indexed is None and not self.shards[0].prefix
 
     def name_of(self, shard: Shard) -> str:
         """The shard's name in the source."""
@@ -124,7 +124,7 @@ class Checkpoint:
                 problems.append(outcome)
                 continue
             found[shard] = outcome
-            lacking = sorted(key for key in shard.promised or () if key not in outcome)
+            lacking = sorted(key for key in shard.indexed or () if key not in outcome)
             if lacking:
                 problems.append(CorruptFileError(f"{shard.name} lacks {abridge(lacking)}, which the index promises"))
         return found, problems
@@ -141,23 +141,23 @@ class Checkpoint:
 
     def merge(self, by_shard: Mapping[Shard, Mapping[str, T]]) -> dict[str, T]:
         """The shards' values under the checkpoint's names. Where two shards hold one, the index says which counts."""
-        homes = self.promised_homes()
+        shard_of = self.indexed_shards()
         merged = {}
         for shard, values in by_shard.items():
             for key, value in values.items():
-                if homes.get(shard.prefix + key, shard) is shard:
+                if shard_of.get(shard.prefix + key, shard) is shard:
                     merged[shard.prefix + key] = value
         return merged
 
     def merge_headers(self, by_shard: Mapping[Shard, Headers]) -> Headers:
         return self.merge({shard: _with_prefixed_ties(headers, shard.prefix) for shard, headers in by_shard.items()})
 
-    def homes(self, by_shard: Mapping[Shard, Iterable[str]]) -> dict[str, Shard]:
+    def shard_of_each(self, by_shard: Mapping[Shard, Iterable[str]]) -> dict[str, Shard]:
         """The shard of each tensor, given the names that each shard holds."""
         return self.merge({shard: dict.fromkeys(keys, shard) for shard, keys in by_shard.items()})
 
-    def promised_homes(self) -> dict[str, Shard]:
-        return {shard.prefix + key: shard for shard in self.shards for key in shard.promised or ()}
+    def indexed_shards(self) -> dict[str, Shard]:
+        return {shard.prefix + key: shard for shard in self.shards for key in shard.indexed or ()}
 
     def refuse_faults(self) -> None:
         if self.faults:

@@ -20,10 +20,14 @@ from toolkit.errors import CorruptFileError, HubError
 from toolkit.hub._header import TensorHeader
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 Target: TypeAlias = "torch.device | None"
 """Where values are loaded to: a torch device, or None for numpy arrays."""
+
+Values: TypeAlias = "torch.Tensor | np.ndarray"
+"""A tensor that has been read, as the target asks for it."""
 
 _PIECE_BYTES = 2**22  # read at a time, since a stream that decompresses makes a copy of what it is asked for
 
@@ -56,10 +60,10 @@ class WeightsFile(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
+    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
         """These tensors by name, one at a time."""
 
-    def load(self, target: Target) -> dict[str, Any]:
+    def load(self, target: Target) -> dict[str, object]:
         """All that the file holds, nested as it was saved."""
         return dict(self.read(self.headers, target))
 
@@ -68,7 +72,7 @@ class WeightsFile(abc.ABC):
         import torch
 
         tensor = dict(self.read([key], torch.device("cpu")))[key]
-        yield from flat_pieces(tensor, size)
+        yield from flat_pieces(torch.as_tensor(tensor), size)
 
     def refuse_unless_weights(self) -> None:  # noqa: B027 (most formats can hold nothing else)
         """Raise unless the file holds tensors by name."""
@@ -151,7 +155,7 @@ def parse_saved_json(data: bytes, name: str) -> dict[str, Any]:
 
 
 def refuse_placeholder(start: bytes, name: str) -> None:
-    """Name what commonly stands where weights or an index should be, given the start of the file."""
+    """Recognise an empty file, a Git LFS pointer or a web page, given the start of the file."""
     text = start[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:
         raise CorruptFileError(f"{name} is empty")

@@ -1,4 +1,4 @@
-"""Keeping the garbage collector out of a parse."""
+"""Pausing garbage collection while a large header is parsed."""
 
 import contextlib
 import gc

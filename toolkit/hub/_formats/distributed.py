@@ -5,6 +5,8 @@
 distributed/checkpoint/metadata.py; they are read as records, and never built.
 """
 
+from __future__ import annotations
+
 import contextlib
 import io
 import itertools
@@ -14,18 +16,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolkit._base.text import printable
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError, MissingFileError
-from toolkit.hub._formats.base import Target, UnreadableFileError, WeightsFile, to_target
+from toolkit.hub._formats.base import Target, UnreadableFileError, Values, WeightsFile, to_target
 from toolkit.hub._formats.inert import INERT
 from toolkit.hub._formats.pickles import MAX_PICKLE_BYTES, Call, Recorder, pickle_errors, rebuild, refuse_malicious
 from toolkit.hub._formats.torch_saved import SavedObject
 from toolkit.hub._formats.torch_tensors import SavedTensor
 from toolkit.hub._header import TensorHeader
 from toolkit.hub._paths import contained_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class DistributedCheckpoint(WeightsFile):
     def data_files(self) -> list[str]:
         return sorted({chunk.file for chunks in self._chunks.values() for chunk in chunks})
 
-    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
+    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
         import torch
 
         for key in keys:
@@ -99,7 +104,7 @@ class DistributedCheckpoint(WeightsFile):
             except CorruptFileError as error:
                 yield error
 
-    def _copy_chunk(self, key: str, chunk: _Chunk, whole: Any) -> None:
+    def _copy_chunk(self, key: str, chunk: _Chunk, whole: Tensor) -> None:
         with self._open_chunk(key, chunk) as (saved, window):
             if not (isinstance(saved.root, SavedTensor) and saved.can_read(saved.root)):
                 raise UnreadableFileError(

@@ -1,15 +1,21 @@
 """GGUF, llama.cpp's format, through its makers' `gguf` package."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError, MissingDependencyError
-from toolkit.hub._formats.base import Target, UnreadableFileError, WeightsFile, read_flat
+from toolkit.hub._formats.base import Target, UnreadableFileError, Values, WeightsFile, read_flat
 from toolkit.hub._header import TensorHeader
+
+if TYPE_CHECKING:
+    import numpy as np
+    from gguf import ReaderTensor
 
 GGUF_MAGIC = b"GGUF"
 _UNQUANTISED = {"F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64"}
@@ -35,7 +41,7 @@ class GgufFile(WeightsFile):
         self._offsets = {tensor.name: int(tensor.data_offset) for tensor in reader.tensors}
         self.headers = {tensor.name: _header(tensor, name) for tensor in reader.tensors}
 
-    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
+    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
         if not self._is_little_endian:
             raise UnreadableFileError(f"{self.name} is big-endian, so only its headers can be read")
         with self.open() as file:
@@ -45,7 +51,7 @@ class GgufFile(WeightsFile):
                 is_quantised = not header.dtype.islower()  # GGUF's own names have capitals, and torch's have none
                 if is_quantised:
                     blocks = read_flat(file, header.nbytes, "uint8", self.name, as_array=True)
-                    values = self._dequantise(blocks, header)
+                    values: Values = self._dequantise(blocks, header)
                 else:
                     values = read_flat(file, header.nbytes, header.dtype, self.name, as_array=target is None)
                 values = values.reshape(header.shape)
@@ -55,7 +61,7 @@ class GgufFile(WeightsFile):
                     values = torch.as_tensor(values, device=target)
                 yield key, values
 
-    def _dequantise(self, blocks: Any, header: TensorHeader) -> Any:
+    def _dequantise(self, blocks: np.ndarray, header: TensorHeader) -> np.ndarray:
         import gguf
 
         rows = blocks.reshape(math.prod(header.shape[:-1]), -1)
@@ -65,7 +71,7 @@ class GgufFile(WeightsFile):
             raise UnreadableFileError(f"{self.name} holds {header.dtype}, which gguf cannot dequantise") from None
 
 
-def _header(tensor: Any, name: str) -> TensorHeader:
+def _header(tensor: ReaderTensor, name: str) -> TensorHeader:
     kind = tensor.tensor_type.name
     shape = tuple(reversed(tensor.shape.tolist()))  # GGUF lists the fastest dimension first, and torch last
     return TensorHeader(shape, dtype_name(kind) if kind in _UNQUANTISED else kind, int(tensor.n_bytes), name)

@@ -1,5 +1,7 @@
 """The short list of types that a checkpoint may hold beside its tensors. Building one runs nothing from the file."""
 
+from __future__ import annotations
+
 import argparse
 import collections
 import datetime
@@ -8,14 +10,17 @@ import pathlib
 import re
 import types
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from toolkit.hub._formats.pickles import Builders, Call, NotInertError
+from toolkit.hub._formats.pickles import Builder, Builders, Call, NotInertError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _NUMERIC_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 
 
-def _ordered_dict(call: Call) -> collections.OrderedDict[Any, Any]:
+def _ordered_dict(call: Call) -> collections.OrderedDict[object, object]:
     ordered = collections.OrderedDict(*call.args)  # Python 2 passed the entries as an argument
     ordered.update(call.entries)
     if isinstance(call.state, dict) and "_metadata" in call.state:  # the versions of a state dict's modules
@@ -23,8 +28,8 @@ def _ordered_dict(call: Call) -> collections.OrderedDict[Any, Any]:
     return ordered
 
 
-def _with_attributes(kind: type) -> Callable[[Call], Any]:
-    def build(call: Call) -> Any:
+def _with_attributes(kind: type) -> Builder:
+    def build(call: Call) -> object:
         instance = kind()
         vars(instance).update(call.state or {})
         return instance
@@ -32,32 +37,32 @@ def _with_attributes(kind: type) -> Callable[[Call], Any]:
     return build
 
 
-def _from_arguments(kind: Callable[..., Any]) -> Callable[[Call], Any]:
+def _from_arguments(kind: Callable[..., object]) -> Builder:
     return lambda call: kind(*call.args)
 
 
-def _path(pure_kind: type[pathlib.PurePath], system: str) -> Callable[[Call], Any]:
+def _path(pure_kind: type[pathlib.PurePath], system: str) -> Builder:
     """Python cannot make another system's concrete path, so that becomes a pure one."""
     return _from_arguments(pathlib.Path if os.name == system else pure_kind)
 
 
-def as_bytes(data: Any = b"", encoding: object = None) -> bytes:
+def as_bytes(data: str | bytes = b"", encoding: object = None) -> bytes:
     """Protocol 2 spells bytes as text, one character for each. A number is refused: `bytes(n)` would allocate n."""
     return data.encode("latin-1") if isinstance(data, str) else bytes(memoryview(data))
 
 
-def numpy_dtype_of(call: Call) -> Any:
+def numpy_dtype_of(call: Call) -> np.dtype:
     """The dtype of numbers that a pickled `numpy.dtype` stands for. Arrays of objects could point anywhere."""
     import numpy as np
 
-    code = call.args[0]
+    code: str = call.args[0]
     if not _NUMERIC_DTYPE.fullmatch(code):
         raise NotInertError(f"an array of dtype {code!r}")
     _, byte_order, *_ = call.state
     return np.dtype((">" if byte_order == ">" else "<") + code)
 
 
-def array_parts(call: Call) -> tuple[Any, Any, tuple[int, ...], Literal["C", "F"]]:
+def array_parts(call: Call) -> tuple[bytes, np.dtype, tuple[int, ...], Literal["C", "F"]]:
     """The data, dtype, shape and order of a pickled array, in either of numpy's two spellings."""
     if call.state is None:  # protocol 5's `_frombuffer`
         data, dtype, shape, order = call.args
@@ -67,14 +72,14 @@ def array_parts(call: Call) -> tuple[Any, Any, tuple[int, ...], Literal["C", "F"
     return data, dtype, tuple(map(int, shape)), order
 
 
-def _array(call: Call) -> Any:
+def _array(call: Call) -> np.ndarray:
     import numpy as np
 
     data, dtype, shape, order = array_parts(call)
     return np.frombuffer(bytearray(as_bytes(data)), dtype).reshape(shape, order=order)
 
 
-def _scalar(call: Call) -> Any:
+def _scalar(call: Call) -> object:
     import numpy as np
 
     dtype, data = call.args

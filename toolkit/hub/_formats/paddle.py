@@ -5,6 +5,8 @@ spells them as text. So a first pass cuts each long run of bytes out of the pick
 Each array is later read from there straight into its own memory.
 """
 
+from __future__ import annotations
+
 import codecs
 import io
 import math
@@ -13,14 +15,17 @@ import pickletools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
-from toolkit.hub._formats.base import Target, WeightsFile
+from toolkit.hub._formats.base import Target, Values, WeightsFile
 from toolkit.hub._formats.inert import INERT, NUMPY_ARRAYS, NUMPY_SCALAR, array_parts, as_bytes
 from toolkit.hub._formats.pickles import Call, NotInertError, Recorder, leaves, map_leaves, pickle_errors, rebuild
 from toolkit.hub._header import TensorHeader
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
@@ -58,7 +63,7 @@ class _Array:
     """An array as it lies in the file, in several parts if Paddle split it."""
 
     parts: list[_Run | bytes]
-    dtype: Any
+    dtype: np.dtype
     shape: tuple[int, ...]
     order: Literal["C", "F"]
 
@@ -72,7 +77,7 @@ class _Array:
         dtype = "bfloat16" if self.dtype.name == "uint16" else self.dtype.name  # Paddle has no uint16 of its own
         return TensorHeader(self.shape, dtype, nbytes, name)
 
-    def read(self, file: io.BufferedReader, target: Target) -> Any:
+    def read(self, file: io.BufferedReader, target: Target) -> Values:
         import numpy as np
 
         flat = np.empty(math.prod(self.shape), self.dtype.newbyteorder("="))
@@ -103,17 +108,17 @@ class PaddleFile(WeightsFile):
             self._arrays: dict[str, _Array] = dict(leaves(self._state, _Array, name))
             self.headers = {key: array.header(name) for key, array in self._arrays.items()}
 
-    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
+    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
         with self.open() as file:
             for key in keys:
                 yield key, self._value_of(self._arrays[key], file, target)
 
-    def load(self, target: Target) -> dict[str, Any]:
+    def load(self, target: Target) -> dict[str, object]:
         with self.open() as file:
-            state: dict[str, Any] = map_leaves(lambda leaf: self._value_of(leaf, file, target), self._state)
+            state: dict[str, object] = map_leaves(lambda leaf: self._value_of(leaf, file, target), self._state)
         return state
 
-    def _value_of(self, leaf: Any, file: io.BufferedReader, target: Target) -> Any:
+    def _value_of(self, leaf: object, file: io.BufferedReader, target: Target) -> Any:
         try:
             if isinstance(leaf, _Array):
                 return leaf.read(file, target)
@@ -126,7 +131,7 @@ class PaddleFile(WeightsFile):
         return leaf
 
 
-def _read_state(file: io.BufferedReader) -> dict[str, Any]:
+def _read_state(file: io.BufferedReader) -> dict[str, object]:
     shortened, runs = _without_long_runs(file)
     builders = {
         **INERT,
@@ -182,7 +187,7 @@ def _without_long_runs(file: io.BufferedReader) -> tuple[bytes, list[_Run]]:
     return bytes(shortened), runs
 
 
-def _kept_in_file(data: Any) -> _Run | bytes:
+def _kept_in_file(data: _Run | str | bytes) -> _Run | bytes:
     return data if isinstance(data, _Run) else as_bytes(data)
 
 
@@ -191,7 +196,7 @@ def _array(call: Call) -> _Array:
     return _Array([_kept_in_file(data)], dtype, shape, order)
 
 
-def _tuple(call: Call) -> Any:
+def _tuple(call: Call) -> object:
     """Outside a state dict, Paddle pickles a tensor as the call `tuple((name, array))`."""
     (items,) = call.args
     is_named_tensor = [type(item) for item in items] == [str, _Array]

@@ -82,11 +82,12 @@ class Call:
     name: str
     args: tuple[Any, ...] = ()
     state: Any = None
-    entries: dict[Any, Any] = field(default_factory=dict)
-    items: list[Any] = field(default_factory=list)
+    entries: dict[str, object] = field(default_factory=dict)
+    items: list[object] = field(default_factory=list)
 
 
-Builders = Mapping[str, Callable[[Call], Any]]
+Builder = Callable[[Call], Any]
+Builders = Mapping[str, Builder]
 
 
 class _Recording:
@@ -95,21 +96,21 @@ class _Recording:
     name: ClassVar[str]
     call: Call
 
-    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+    def __new__(cls, *args: object, **keywords: object) -> Self:
         recording = super().__new__(cls)
         recording.call = Call(cls.name, args, entries=keywords)
         return recording
 
-    def __call__(self, *args: Any) -> Self:
+    def __call__(self, *args: object) -> Self:
         return type(self)(self, *args)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.call.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.call.entries[key] = value
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         self.call.items.append(item)
 
     add = append
@@ -134,14 +135,14 @@ class Recorder(pure_pickle.Unpickler):
             self.names[full_name] = type("Recording", (_Recording,), {"name": full_name})
         return self.names[full_name]
 
-    def persistent_load(self, pid: Any) -> _Recording:
+    def persistent_load(self, pid: object) -> _Recording:
         """What the pickle keeps outside itself becomes the call `pickle.persistent_id(pid)`."""
         return self.find_class("pickle", "persistent_id")(pid)
 
 
-def rebuild(recorded: Any, builders: Builders, constants: Mapping[str, Any] | None = None) -> Any:
+def rebuild(recorded: object, builders: Builders, constants: Mapping[str, object] | None = None) -> Any:
     """What a `Recorder` loaded, with each known call built and each name in `constants` replaced by its value."""
-    done: dict[int, Any] = {}  # by id, so that what was one object stays one, and a cycle ends
+    done: dict[int, object] = {}  # by id, so that what was one object stays one, and a cycle ends
 
     def visit(value: Any) -> Any:
         kind = type(value)
@@ -150,10 +151,12 @@ def rebuild(recorded: Any, builders: Builders, constants: Mapping[str, Any] | No
         if id(value) in done:
             return done[id(value)]
         if kind is dict:
-            entries = done[id(value)] = {}
+            entries: dict[object, object] = {}
+            done[id(value)] = entries
             entries.update((visit(key), visit(item)) for key, item in value.items())
         elif kind is list:
-            items = done[id(value)] = []
+            items: list[object] = []
+            done[id(value)] = items
             items.extend(map(visit, value))
         elif kind in (tuple, set, frozenset):
             done[id(value)] = kind(map(visit, value))
@@ -177,27 +180,27 @@ def rebuild(recorded: Any, builders: Builders, constants: Mapping[str, Any] | No
         done.clear()  # `visit` refers to itself, so it would keep every tensor alive until the next full collection
 
 
-def leaves(tree: Any, kind: type | tuple[type, ...], name: str) -> Iterator[tuple[str, Any]]:
+def leaves(tree: object, kind: type | tuple[type, ...], name: str) -> Iterator[tuple[str, Any]]:
     """The values of one kind in a checkpoint, which may nest them as in `{"model": {...}}`, by dotted name."""
-    barren: set[int] = set()  # containers without such a value, and those being walked, which a cycle would re-enter
+    empty: set[int] = set()  # containers without such a value, and those being walked, which a cycle would re-enter
     count = 0
 
-    def walk(container: Any, prefix: str, spell: Callable[[object], str]) -> Iterator[tuple[str, Any]]:
+    def walk(container: object, prefix: str, spell: Callable[[object], str]) -> Iterator[tuple[str, object]]:
         nonlocal count
         count_before = count
-        barren.add(id(container))
+        empty.add(id(container))
         for key, value in _children(container):
             if isinstance(value, kind):
                 count += 1
                 if count > MAX_LEAVES:
                     raise CorruptFileError(printable(f"{name} names more tensors than the limit of {MAX_LEAVES:,}"))
                 yield prefix + spell(key), value
-            elif isinstance(value, (Call, *_CONTAINERS)) and id(value) not in barren:
+            elif isinstance(value, (Call, *_CONTAINERS)) and id(value) not in empty:
                 yield from walk(value, f"{prefix}{spell(key)}.", spell)
         if count > count_before:
-            barren.discard(id(container))
+            empty.discard(id(container))
 
-    def walk_all(spell: Callable[[object], str]) -> Iterator[tuple[str, Any]]:
+    def walk_all(spell: Callable[[object], str]) -> Iterator[tuple[str, object]]:
         nonlocal count
         count = 0
         return walk(tree, "", spell)
@@ -205,7 +208,7 @@ def leaves(tree: Any, kind: type | tuple[type, ...], name: str) -> Iterator[tupl
     return iter(with_unique_names(walk_all).items())
 
 
-def _children(container: Any) -> Iterable[tuple[Any, Any]]:
+def _children(container: object) -> Iterable[tuple[object, object]]:
     if isinstance(container, dict):
         return container.items()
     if isinstance(container, list | tuple):
@@ -220,14 +223,14 @@ def _children(container: Any) -> Iterable[tuple[Any, Any]]:
     return [*attributes.items(), *container.entries.items(), *enumerate(container.items)]
 
 
-def _state_of_module(attributes: dict[str, Any]) -> list[tuple[Any, Any]]:
+def _state_of_module(attributes: dict[str, Any]) -> list[tuple[object, object]]:
     """The parts of a whole `nn.Module` that was pickled, under the names that its state dict would give them."""
     unsaved = attributes.get("_non_persistent_buffers_set", ())
     parts = (attributes["_parameters"], attributes.get("_buffers"), attributes["_modules"])
     return [(key, value) for part in parts for key, value in _children(part) if key not in unsaved]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[object], object], tree: Any) -> Any:
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, value) for key, value in tree.items()}
     if type(tree) in (list, tuple):

@@ -4,19 +4,24 @@ Headers and single tensors are always read by `SavedObject`. A whole file goes t
 unless it holds something harmless that torch refuses and we can build, such as a `Namespace` or a newer protocol.
 """
 
+from __future__ import annotations
+
 import pickle
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from toolkit._base.text import abridge, printable
 from toolkit.errors import CorruptFileError
-from toolkit.hub._formats.base import Target, UnreadableFileError, WeightsFile, to_target
+from toolkit.hub._formats.base import Target, UnreadableFileError, Values, WeightsFile, to_target
 from toolkit.hub._formats.pickles import Call, Global, leaves, map_leaves, pickle_errors
 from toolkit.hub._formats.torch_saved import SavedObject, build_whole
 from toolkit.hub._formats.torch_tensors import SavedTensor
 from toolkit.hub._header import TensorHeader
+
+if TYPE_CHECKING:
+    import torch
 
 _TORCH_PROTOCOL = 2  # what torch.save writes by default, and the only one that weights_only fully reads
 _STATE_DICT_NAMES = re.compile(r"collections\.OrderedDict|pickle\.persistent_id|torch\.(?!distributed\.).*")
@@ -62,7 +67,7 @@ class TorchFile(WeightsFile):
         if on_meta:
             yield self._refusal_of_meta(on_meta)
 
-    def pieces(self, key: str, size: int) -> Iterator[Any]:
+    def pieces(self, key: str, size: int) -> Iterator[torch.Tensor]:
         tensor = self._saved.tensors[key]
         if self._saved.can_read(tensor) and tensor.is_contiguous:
             with self.open() as file:
@@ -70,7 +75,7 @@ class TorchFile(WeightsFile):
         else:
             yield from super().pieces(key, size)
 
-    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
+    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
         import torch
 
         loaded_by_torch: dict[str, torch.Tensor] = {}
@@ -88,7 +93,7 @@ class TorchFile(WeightsFile):
                     tensor = loaded_by_torch[key]
                 yield key, to_target(tensor, target)
 
-    def load(self, target: Target) -> dict[str, Any]:
+    def load(self, target: Target) -> dict[str, object]:
         if self._saved.is_torchscript:  # a program and not a dictionary, so its tensors stand for it
             return super().load(target)
         device = "cpu" if target is None else target
@@ -99,9 +104,9 @@ class TorchFile(WeightsFile):
             raise UnreadableFileError(f"{self.name} holds a {type(state).__name__}; expected a dictionary of tensors")
         if target is None:
             state = map_leaves(lambda leaf: to_target(leaf, None), state)
-        return state  # type: ignore[no-any-return]
+        return state
 
-    def _build_here(self, device: Any) -> Any:
+    def _build_here(self, device: torch.device | str) -> object:
         """The whole object, or None if it is for torch to load or to refuse."""
         saved = self._saved
         is_state_dict = all(map(_STATE_DICT_NAMES.fullmatch, saved.archive.names))
@@ -114,7 +119,7 @@ class TorchFile(WeightsFile):
         has_unbuilt_parts = next(leaves([state], (Call, Global), self.name), None) is not None
         return None if has_unbuilt_parts else state
 
-    def _torch_load(self, device: Any) -> Any:
+    def _torch_load(self, device: torch.device | str) -> object:
         import torch
 
         try:

@@ -4,6 +4,8 @@ The library reads only whole local files, maps them, and has no bfloat16 for num
 loaded, while headers and values are read here. A property test holds this reader to the library's verdicts.
 """
 
+from __future__ import annotations
+
 import codecs
 import functools
 import importlib.util
@@ -12,13 +14,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.base import (
     Target,
     UnreadableFileError,
+    Values,
     WeightsFile,
     parse_saved_json,
     read_flat,
@@ -28,6 +31,9 @@ from toolkit.hub._formats.base import (
 from toolkit.hub._formats.collector import collector_paused
 from toolkit.hub._header import TensorHeader
 from toolkit.hub._paths import start_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ReadStart = Callable[[int], tuple[bytes, int | None]]
 """Gives that many bytes from the start of a file, and the file's size if it is known."""
@@ -79,7 +85,7 @@ class SafetensorsFile(WeightsFile):
         super().__init__(path, name)
         size = path.stat().st_size
         self.headers = parse_headers(lambda count: (start_of(path, count), size), name)
-        self._is_accepted_by_the_library = False
+        self._is_validated = False
 
     @functools.cached_property
     def corners(self) -> dict[str, tuple[int, ...]]:
@@ -102,13 +108,13 @@ class SafetensorsFile(WeightsFile):
 
     def check_contents(self) -> Iterator[CorruptFileError]:
         try:
-            self._ask_the_library()
+            self._validate_with_safetensors()
         except CorruptFileError as error:
             yield error
 
-    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Any]]:
-        if target is not None and not self._is_accepted_by_the_library:
-            self._ask_the_library()
+    def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
+        if target is not None and not self._is_validated:
+            self._validate_with_safetensors()
         with self.open() as file:
             for key in keys:
                 header = self.headers[key]
@@ -122,7 +128,7 @@ class SafetensorsFile(WeightsFile):
                     tensor = read_flat(file, header.nbytes, dtype, self.name, as_array=False)
                     yield key, tensor.resize_(shape).to(target)  # unlike a reshape, this gives no view
 
-    def pieces(self, key: str, size: int) -> Iterator[Any]:
+    def pieces(self, key: str, size: int) -> Iterator[Tensor]:
         header = self.headers[key]
         dtype, _ = _as_torch_stores_it(header)
         with self.open() as file:
@@ -142,13 +148,13 @@ class SafetensorsFile(WeightsFile):
             position += header.nbytes
         return offsets
 
-    def _ask_the_library(self) -> None:
+    def _validate_with_safetensors(self) -> None:
         """What transformers could not load should not load here without a word."""
         import safetensors
 
         try:
             with safetensors.safe_open(str(self.path), framework="numpy"):
-                self._is_accepted_by_the_library = True
+                self._is_validated = True
         except safetensors.SafetensorError as error:
             refusal = f"{self.name} is refused by safetensors {safetensors.__version__} ({str(error)[:200]})"
             advice = "Try a newer release, or map_location='numpy'"

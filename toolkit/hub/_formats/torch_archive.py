@@ -12,7 +12,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from toolkit._base.text import printable
 from toolkit.dtypes import dtype_byte_size
@@ -90,7 +89,7 @@ class ZipArchive:
             raise CorruptFileError(f"{name} has a pickle of {pickle_bytes:,} bytes; the limit is {MAX_PICKLE_BYTES:,}")
         pickled = self._read(file, "data.pkl")
         recorder = Recorder(io.BytesIO(pickled))
-        self.recorded: Any = recorder.load()
+        self.recorded = recorder.load()
         self.names = list(recorder.names)
         self.protocol = pickled[1]
         self.is_little_endian = "byteorder" not in self._entries or self._read(file, "byteorder") == b"little"
@@ -147,7 +146,7 @@ class LegacyArchive:
         for _ in ("magic number", "version", "description of the system"):
             Recorder(file).load()
         recorder = Recorder(file)
-        self.recorded: Any = recorder.load()
+        self.recorded = recorder.load()
         self.names = list(recorder.names)
         stored_keys = Recorder(file).load()
 

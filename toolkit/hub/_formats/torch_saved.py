@@ -1,9 +1,11 @@
 """One object that `torch.save` wrote, whatever it is: its tensors by name, their values, and what was left unread."""
 
+from __future__ import annotations
+
 import io
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from toolkit._base.text import abridge
 from toolkit.dtypes import dtype_byte_size
@@ -11,7 +13,16 @@ from toolkit.errors import CorruptFileError
 from toolkit.hub._formats.base import read_flat, read_pieces
 from toolkit.hub._formats.collector import collector_paused
 from toolkit.hub._formats.inert import INERT
-from toolkit.hub._formats.pickles import Builders, Call, NotInertError, leaves, pickle_errors, rebuild, refuse_malicious
+from toolkit.hub._formats.pickles import (
+    Builder,
+    Builders,
+    Call,
+    NotInertError,
+    leaves,
+    pickle_errors,
+    rebuild,
+    refuse_malicious,
+)
 from toolkit.hub._formats.torch_archive import read_archive
 from toolkit.hub._formats.torch_tensors import (
     DTENSOR,
@@ -22,6 +33,9 @@ from toolkit.hub._formats.torch_tensors import (
     SavedTensor,
     local_tensor_of,
 )
+
+if TYPE_CHECKING:
+    import torch
 
 # Dtypes, classes of storage and the like, which are only named, and the helpers that describe a tensor.
 _TORCH_CONSTANT = re.compile(r"torch\.(cuda\.|storage\.)?\w+|torch\.serialization\._get_layout")
@@ -52,13 +66,13 @@ class SavedObject:
     def can_read(self, tensor: SavedTensor) -> bool:
         return tensor.storage is not None and self.archive.is_little_endian
 
-    def read(self, file: io.BufferedIOBase, tensor: SavedTensor) -> Any:
+    def read(self, file: io.BufferedIOBase, tensor: SavedTensor) -> torch.Tensor:
         """A tensor that `can_read`, on the CPU, in memory of its own that holds nothing else."""
         flat = self.read_elements(file, tensor, tensor.offset, tensor.span)
         view = flat.as_strided(tensor.shape, tensor.stride, 0).detach()
         return view if view.numel() == flat.numel() else view.clone()
 
-    def read_into(self, file: io.BufferedIOBase, tensor: SavedTensor, destination: Any) -> None:
+    def read_into(self, file: io.BufferedIOBase, tensor: SavedTensor, destination: torch.Tensor) -> None:
         """Fill a part of a larger tensor, some rows at a time where the file has them in order."""
         if not (tensor.is_contiguous and tensor.shape and tensor.span):
             destination.copy_(self.read(file, tensor))
@@ -69,7 +83,7 @@ class SavedObject:
         for rows, piece in zip(destination.split(rows_per_piece), pieces, strict=True):
             rows.copy_(piece.view(rows.shape))
 
-    def pieces(self, file: io.BufferedIOBase, tensor: SavedTensor, size: int) -> Iterator[Any]:
+    def pieces(self, file: io.BufferedIOBase, tensor: SavedTensor, size: int) -> Iterator[torch.Tensor]:
         """The values of a contiguous tensor, `size` at a time."""
         return read_pieces(self._at(file, tensor, tensor.offset), tensor.nbytes, tensor.dtype, self._name, size)
 
@@ -84,10 +98,11 @@ class SavedObject:
             places = abridge([holders.get(entry, entry) for entry in entries], 4)
             raise CorruptFileError(f"{self._name} is damaged: its own checksum (CRC) fails for {places}")
 
-    def read_elements(self, file: io.BufferedIOBase, tensor: SavedTensor, start: int, count: int) -> Any:
+    def read_elements(self, file: io.BufferedIOBase, tensor: SavedTensor, start: int, count: int) -> torch.Tensor:
         """Some of the storage behind a tensor, flat, in the tensor's dtype."""
         nbytes = count * dtype_byte_size(tensor.dtype)
-        return read_flat(self._at(file, tensor, start), nbytes, tensor.dtype, self._name, as_array=False)
+        flat: torch.Tensor = read_flat(self._at(file, tensor, start), nbytes, tensor.dtype, self._name, as_array=False)
+        return flat
 
     def _at(self, file: io.BufferedIOBase, tensor: SavedTensor, start: int) -> io.BufferedIOBase:
         if tensor.storage is None:
@@ -100,10 +115,10 @@ class SavedObject:
         describes_a_dtensor = DTENSOR in self.archive.names and asked.startswith("torch.distributed.")
         return describes_a_dtensor or asked.startswith(_TORCHSCRIPT) or asked == "torch.nn.parameter.Parameter"
 
-    def _or_unread(self, builder: Callable[[Call], Any]) -> Callable[[Call], Any]:
+    def _or_unread(self, builder: Builder) -> Builder:
         """An inert type may hold something that is not, as an array of objects does. It then stays a call."""
 
-        def build(call: Call) -> Any:
+        def build(call: Call) -> object:
             try:
                 return builder(call)
             except (NotInertError, TypeError, ValueError):
@@ -121,7 +136,7 @@ class SavedObject:
             raise CorruptFileError(f"{self._name} is truncated or damaged: it lacks the values of {key!r}")
 
 
-def build_whole(saved: SavedObject, file: io.BufferedIOBase, device: Any) -> Any:
+def build_whole(saved: SavedObject, file: io.BufferedIOBase, device: torch.device | str) -> object:
     """What `torch.load` would give, for an object with nothing unread and no tensor that cannot be read here."""
     import torch
 
@@ -139,7 +154,7 @@ def build_whole(saved: SavedObject, file: io.BufferedIOBase, device: Any) -> Any
         data, requires_grad, *_ = call.args
         return torch.nn.Parameter(data, requires_grad)
 
-    def with_attributes(call: Call) -> Any:
+    def with_attributes(call: Call) -> object:
         function, _, arguments, state = call.args
         local = local_tensor_of(state)
         return builders[function.name](Call(function.name, arguments)) if local is None else local

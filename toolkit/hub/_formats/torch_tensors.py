@@ -56,7 +56,7 @@ def _plain(call: Call) -> SavedTensor:
     return SavedTensor(tuple(shape), dtype, storage, offset, tuple(stride))
 
 
-def _first_argument(call: Call) -> Any:
+def _first_argument(call: Call) -> object:
     return call.args[0]
 
 
@@ -87,7 +87,7 @@ def _moved_to_device(call: Call) -> SavedTensor:
     return tensor if tensor.dtype == _dtype(dtype) else SavedTensor(tensor.shape, _dtype(dtype))
 
 
-def _with_attributes(call: Call) -> Any:
+def _with_attributes(call: Call) -> object:
     """A subclass, or a plain tensor that carries attributes: the call that builds it, wrapped in another."""
     function, kind, arguments, state = call.args
     if function.name not in TENSORS:
@@ -99,7 +99,7 @@ def _with_attributes(call: Call) -> Any:
     return tensor if kind.name == "torch.Tensor" else dataclasses.replace(tensor, storage=None)
 
 
-def local_tensor_of(state: Any) -> Any:
+def local_tensor_of(state: object) -> Any:
     """The part of a DTensor that the saving rank held, given the DTensor's attributes; None for another tensor."""
     # A class with slots pickles a pair: its ordinary attributes, and those in slots.
     for attributes in state if isinstance(state, tuple) else [state]:
@@ -108,7 +108,7 @@ def local_tensor_of(state: Any) -> Any:
     return None
 
 
-def _dtype(constant: Any) -> str:
+def _dtype(constant: object) -> str:
     """It is a `Global` when the file is only listed, and torch's own dtype when it is loaded."""
     return dtype_name(constant.name if isinstance(constant, Global) else constant)
 
