@@ -105,8 +105,16 @@ def test_wrappers_extra_state_and_a_second_model(tmp_path):
 
 def test_a_quantised_layer_comes_back(tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    saved, fresh = (bitsandbytes.nn.Linear4bit(64, 64).to("cpu") for _ in range(2))
+
+    def quantised(seed):
+        torch.manual_seed(seed)
+        return bitsandbytes.nn.Linear4bit(64, 64).to("cpu")
+
+    saved, fresh = quantised(0), quantised(0)
+    saved.bias.data += 1
     CheckpointManager(tmp_path, model=saved).save(1)
+    with pytest.raises(ValueError, match="of other 4-bit weights"):
+        CheckpointManager(tmp_path, model=quantised(1)).resume()
     CheckpointManager(tmp_path, model=fresh).resume()
     assert torch.equal(fresh(torch.eye(64)), saved(torch.eye(64)))
 

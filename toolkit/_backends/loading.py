@@ -157,3 +157,8 @@ def holds_weights_elsewhere(model: Module) -> bool:
     """Whether the parameters are placeholders, as under ZeRO-3 or Accelerate's offloading."""
     is_offloaded = any(getattr(getattr(module, "_hf_hook", None), "offload", False) for module in model.modules())
     return is_offloaded or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def is_read_only(key: str) -> bool:
+    """Whether this entry of a state dict cannot be loaded. bitsandbytes writes an offset there, and never reads it."""
+    return ".quant_state.bitsandbytes__" in key

@@ -174,6 +174,7 @@ def _check(plan: _Plan, state: State, saved: SavedTensors, *, strict: bool) -> N
         if name.endswith(EXTRA_STATE_SUFFIX):
             continue
         target, source = state[name], tensor.sources[0]
+        saved.check_settable(source, target)
         is_quantised = target.element_size() == 1 and isinstance(target, torch.nn.Parameter)
         if is_quantised and saved.is_wide_float(source):  # a cast would round the weights, and ignore the scales
             raise ValueError(f"{name} is quantised to {target.dtype} in the model. Load first, and quantise afterwards")

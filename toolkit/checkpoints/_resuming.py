@@ -103,6 +103,9 @@ class Resuming:
         state = bare_state(self._objects[name])
         if any(is_tensor(value) and value.is_meta for value in state.values()):
             raise ValueError(f"{name} is on the meta device. Give it memory first, with to_empty()")
+        for key, slot in self._skeleton["objects"][name].items():
+            if key in state and isinstance(slot, Slot) and slot.name in self._files:
+                self._files[slot.name].check_settable(slot.name, state[key])
         live = {key: shape_of(key, value) for key, value in state.items()}
         saved = {key: shape_of(key, value) for key, value in self._skeleton["objects"][name].items()}
         if saved != live:

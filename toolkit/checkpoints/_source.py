@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from toolkit._backends.loading import is_read_only
 from toolkit._backends.torch.nn import EXTRA_STATE_SUFFIX
 from toolkit._base.imports import is_dtensor, is_instance, is_module, is_tensor
 from toolkit._inventory.ties import identity
@@ -55,6 +56,13 @@ class SavedTensors:
         else:
             pairs = zip(*(self._values.pieces(name, _PIECE_ELEMENTS) for name in (first, second)), strict=True)
         return all(torch.equal(one, other.to(one)) for one, other in pairs)
+
+    def check_settable(self, name: str, target: Tensor) -> None:
+        if is_read_only(name) and self.read(name).tolist() != target.tolist():
+            raise ValueError(
+                f"{name} is of other 4-bit weights than the model's, and bitsandbytes cannot replace those in place. "
+                "Build the model from the same weights as the one that was saved"
+            )
 
     def copy_into(self, name: str, target: Tensor) -> None:
         """Without autograd. A file is streamed, wherever the target's memory is in the same order."""

@@ -85,7 +85,7 @@ def _compare(base: Module, config: Config, saved: Shapes) -> Misfit:
     adapter_config: Any = peft.PeftConfig.from_peft_type(**settings)
     model = build_without_memory(lambda: peft.get_peft_model(base, adapter_config))
     written = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    marker = PEFT_TYPE_TO_PREFIX_MAPPING.get(adapter_config.peft_type) or "prompt_"
+    marker = "prompt_" if adapter_config.is_prompt_learning else PEFT_TYPE_TO_PREFIX_MAPPING[adapter_config.peft_type]
     expected = {name: tuple(tensor.shape) for name, tensor in written.items() if marker in name}
     found: Shapes = {name: shape for name, shape in saved.items() if marker in name}
     if not expected.keys() <= found.keys():
