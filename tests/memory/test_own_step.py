@@ -96,6 +96,29 @@ def test_a_loss_kernels_scratch_memory(name):
     assert estimate_memory(model, inputs=batch, step=step, **ON_CPU).peak == pytest.approx(real_peak(make), rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "family", [{}, {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 40}]
+)
+def test_generation_inside_a_step(family):
+    def make():
+        config = real.SMALL_LLAMA | {
+            "vocab_size": 50,
+            "hidden_size": 32,
+            "intermediate_size": 8,
+            "num_hidden_layers": 8,
+        }
+        return real.make_model(config | family), torch.ones(64, 4).long().triu(-62), step
+
+    def step(model, prompts):
+        lengths = {"min_new_tokens": 60, "max_new_tokens": 60}
+        answers = model.generate(prompts, attention_mask=prompts, use_cache=True, **lengths)[:1]
+        return model(answers, labels=answers).loss
+
+    model, batch, _ = make()
+    estimate = estimate_memory(model, inputs=batch, step=step, **ON_CPU)
+    assert (estimate.phase, estimate.peak) == ("generation", pytest.approx(real_peak(make), rel=0.1))
+
+
 def test_a_list_of_optimizers():
     def optimizers(weights):
         return [torch.optim.Adamax(weights[::2]), torch.optim.SGD(weights[1::2], momentum=0.9)]

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.flops.reference import TINY_LLAMA, TRANSFORMERS_5
+from tests.support.models import tiny_llama
 from tests.tracing.tracing import trace_of
 from toolkit.flops import estimate_flops, trace_flops
 
@@ -163,3 +164,9 @@ def test_the_layers_are_as_they_were():
     before = [(type(module), list(vars(module))) for module in model.modules()]
     assert layers_run(trace_of(model, torch.ones(3, 4))) == [0, 1, 8]
     assert [(type(module), list(vars(module))) for module in model.modules()] == before
+
+
+def test_a_live_model_with_adapters_is_folded():
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(tiny_llama(num_hidden_layers=8), peft.LoraConfig(r=2, target_modules="all-linear"))
+    assert any(segment.layer != segment.traced_layer for segment in trace_of(adapted, 2).segments)

@@ -17,9 +17,10 @@ model uses a by-product such as attention weights, or calls some layers more oft
  the repeated allocations do not balance.
 """
 
+import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import NamedTuple, NoReturn
@@ -64,13 +65,13 @@ class _Unavailable:
 class _Index(_Unavailable):
     """The indices of the layers that share a module. `if self.index == 0` has an answer as long as they all agree."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("values",)
 
     def __init__(self, values: list[object]) -> None:
-        self._values = values
+        self.values = values
 
     def __eq__(self, other: object) -> bool:  # type: ignore[override]
-        return self._refuse() if other in self._values else False
+        return self._refuse() if other in self.values else False
 
 
 # Share
@@ -127,8 +128,8 @@ def _attributes(layer: Module) -> _Attributes:
 
 
 def _indices_among(layers: list[_Attributes]) -> set[tuple[int, str]]:
-    """The attributes that are another number or name in every layer."""
-    candidates = [key for key, value in layers[0].items() if type(value) in (int, str)] if len(layers) > 1 else []
+    """The attributes that are another number or name in every layer. peft keeps the name in a dict."""
+    candidates = [key for key, value in layers[0].items() if type(value) in (int, str, dict)] if len(layers) > 1 else []
     return {key for key in candidates if len({str(attributes.get(key)) for attributes in layers}) == len(layers)}
 
 
@@ -160,6 +161,25 @@ def _parts_of(value: object) -> list[object] | None:
 
 def _count_inner_hooks(layer: Module) -> int:
     return sum(len(forward_hooks(module)) for module in layer.modules() if module is not layer)
+
+
+@contextlib.contextmanager
+def first_indices(model: Module) -> Iterator[dict[object, int]]:
+    """A block in which each shared layer has the index of its first place, as a KV cache needs.
+
+    Its value says how many layers each of those indices stands for. Any other use of an index shows in training.
+    """
+    hidden = [
+        (vars(module), name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, _Index)
+    ]
+    for state, name, index in hidden:
+        state[name] = index.values[0]
+    yield {index.values[0]: len(index.values) for _, _, index in hidden if isinstance(index.values[0], int)}
+    for state, name, index in hidden:
+        state[name] = index
 
 
 def layer_names(model: Module) -> dict[Module, list[str]]:

@@ -112,7 +112,7 @@ class _Kind(NamedTuple):
 
 def trace_optimizer(strategy: Strategy) -> OptimizerTrace:
     run, sandbox = strategy.run, FakeSandbox()
-    # A user's function may treat parameters by their position, or keep its state elsewhere, so it gets them all.
+    # A user's function may treat parameters by their position, so it gets them all.
     kinds = [(kind, 1) for kind in _kinds(strategy)] if callable(run.optimizer) else Counter(_kinds(strategy)).items()
     if run.optimizer == "adafactor":
         import transformers.optimization  # noqa: F401 (outside the sandbox, where it could not make real tensors)
@@ -125,11 +125,14 @@ def trace_optimizer(strategy: Strategy) -> OptimizerTrace:
             parameter.grad = torch.empty_like(parameter)
         with _Recorder() as recorder:
             optimizers = _make(run, parameters)
+            copies = dict(zip(parameters, (count for _, count in kinds), strict=True))
             for optimizer in optimizers:
+                if callable(run.optimizer) and type(optimizer).__module__.startswith("torch.optim."):
+                    copies |= _keep_one_of_each_kind(optimizer, parameters)
                 _prepare(optimizer, run)
                 optimizer.step()  # the first step makes the state
-                for parameter, (_, copies) in zip(parameters, kinds, strict=True):
-                    recorder.set_copies(optimizer.state.get(parameter), copies)
+                for parameter, count in copies.items():
+                    recorder.set_copies(optimizer.state.get(parameter), count)
             state = sum(recorder.take_changes())
             for optimizer in optimizers:
                 optimizer.step()
@@ -170,6 +173,16 @@ def _make(run: RunSpec, parameters: dict[Parameter, _Kind]) -> list[Optimizer]:
             optimizer = _Bitsandbytes([held for held in _held_by(optimizer) if held in parameters], name)
         optimizers.append(optimizer)
     return optimizers
+
+
+def _keep_one_of_each_kind(optimizer: Optimizer, kinds: dict[Parameter, _Kind]) -> dict[Parameter, int]:
+    """torch's own optimizers treat like parameters alike. Returns how many each that is kept stands for."""
+    counts: Counter[Parameter] = Counter()
+    for group in optimizer.param_groups if not optimizer.state else ():
+        firsts: dict[_Kind, Parameter] = {}
+        counts.update(firsts.setdefault(kinds[held], held) for held in group["params"] if held in kinds)
+        group["params"] = list(firsts.values())
+    return counts
 
 
 def _held_by(optimizer: Optimizer) -> list[Tensor]:

@@ -23,6 +23,7 @@ from toolkit.memory._result import MemoryEstimate
 
 Bytes: TypeAlias = NDArray[np.int64]
 
+_PHASES = ("generation", "forward", "reference", "backward", "optimizer", "evaluation")
 _POINTS_IN_A_PASS = 250  # of the timeline that a result keeps for its plot
 _POINTS_ELSEWHERE = 80
 
@@ -101,7 +102,7 @@ def _timeline(segments: list[Segment], strategy: Strategy, optimizer: OptimizerT
 
     phases["backward"] = np.concatenate([phases["backward"], between_passes(strategy.after_backward())])
     phases["optimizer"] = between_passes(0 if run.offload else strategy.in_optimizer() + optimizer.temporaries)
-    return dict(sorted(phases.items(), key=lambda item: item[0] == "evaluation"))
+    return {phase: phases[phase] for phase in _PHASES if phase in phases}
 
 
 def _on_host(strategy: Strategy, optimizer: OptimizerTrace) -> int:

@@ -1,4 +1,4 @@
-"""`generate`, at its fullest: the pass over the prompts, and the last step, when the KV cache has every position.
+"""`generate`, at its fullest: the pass over the prompts, and then a KV cache that has every position.
 
 The real loop decides by values when to stop. Here no answer ends early, which is the case that has to fit.
 """
@@ -8,9 +8,13 @@ import inspect
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import Cache, GenerationConfig, PreTrainedModel
+
+from toolkit._backends.transformers import attention_of
+from toolkit._tracing.folding import first_indices
 
 _DEFAULT_LENGTH = 20
 _LOGITS_COPIES = 3  # in float32: the logits, the processed scores and their softmax
@@ -43,15 +47,15 @@ def generate(
         count = max(1, config.max_new_tokens or (config.max_length or _DEFAULT_LENGTH) - prompts.shape[1])
         token = max(id for id in range(3, 7) if id not in _special_ids(config))
 
-        caches = {name: value for name, value in model(**batch, **constant).items() if isinstance(value, Cache)}
-        for cache in caches.values():
-            _lengthen(getattr(cache, "self_attention_cache", cache), count - 2)
-        last = {ids_name: prompts[:, :1]}
-        if "attention_mask" in batch:
-            last["attention_mask"] = functional.pad(batch["attention_mask"], (0, max(1, count - 1)), value=1)
-        if caches:
-            logits = model(**last, **constant, **caches).logits
-            logits.new_empty(_LOGITS_COPIES, *logits.shape, dtype=torch.float32)
+        with first_indices(model) as repeats:
+            output = model(**batch, **constant)
+        last_step = _LOGITS_COPIES * output.logits[:, -1].numel() * 4
+        # transformers 5 decodes with sdpa on the grouped keys. Otherwise they are repeated for every head.
+        repeats_keys = attention_of(model.config) == "eager" or transformers.__version__.startswith("4.")
+        heads = getattr(model.config.get_text_config(), "num_attention_heads", 0) * repeats_keys
+        for cache in (value for value in output.values() if isinstance(value, Cache)):
+            last_step += _growth(getattr(cache, "self_attention_cache", cache), count - 1, repeats, heads)
+        torch.empty(last_step, dtype=torch.uint8)
         return functional.pad(prompts, (0, count), value=token)[: len(prompts) // max(answers, beams) * answers]
 
 
@@ -60,13 +64,16 @@ def _special_ids(config: GenerationConfig) -> list[int | None]:
     return [config.pad_token_id, *(ends if isinstance(ends, list) else [ends])]
 
 
-def _lengthen(cache: Cache, positions: int) -> None:
-    """The cache decides what it keeps of them, as with a sliding window. A recurrent layer's state does not grow."""
+def _growth(cache: Cache, positions: int, repeats: dict[object, int], heads: int) -> int:
+    """The bytes that so many more positions add, and what one layer needs beside them. A recurrent state adds none."""
+    added = in_one_layer = 0
     for index, layer in enumerate(cache.layers):
         held: Any = layer
-        if positions > 0 and getattr(getattr(held, "keys", None), "ndim", 0) == 4:
-            new = [
-                old.new_empty(1, 1, 1, 1).expand(*old.shape[:2], positions, old.shape[3])
-                for old in (held.keys, held.values)
-            ]
-            cache.update(new[0], new[1], index)
+        if getattr(getattr(held, "keys", None), "ndim", 0) == 4:
+            _, groups, length, _ = held.keys.shape
+            per_position = (held.keys.nbytes + held.values.nbytes) // length
+            final = min(length + positions, getattr(held, "sliding_window", None) or length + positions)
+            added += repeats.get(index, 1) * per_position * (final - length)
+            copies = heads // groups if heads > groups else 0.5  # to extend the keys, or the values, is to copy them
+            in_one_layer = max(in_one_layer, int(per_position * final * copies))
+    return added + in_one_layer
