@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 import safetensors
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.hub.architectures import ARCHITECTURES, tiny
 from tests.hub.samples import INDEX, REPO, shard, sharded, write
 from tests.hub.test_saves import train
+from tests.support.versions import needs_torch
 from toolkit.errors import CorruptFileError
 from toolkit.hub import load_checkpoint, verify_checkpoint
 
@@ -348,3 +350,22 @@ def test_a_flat_run_folder(tmp_path):
     assert verify_checkpoint(tmp_path, filename="model_12.pt").source == str(tmp_path / "model_12.pt")
     with pytest.raises(ValueError, match="has numbered files for 6, 12"):
         verify_checkpoint(tmp_path, step=7)
+
+
+def test_the_weights_that_a_config_names(saved, hub):
+    shutil.copy(saved / "model.safetensors", saved / "ema.safetensors")
+    edit_tensors(saved / "ema.safetensors", lambda old: {name: tensor + 1 for name, tensor in old.items()})
+    edit_json(saved / "config.json", transformers_weights="ema.safetensors")
+    theirs = transformers.LlamaForCausalLM.from_pretrained(saved).lm_head.weight
+    assert torch.equal(load_checkpoint(saved)["lm_head.weight"], theirs)
+    assert verify_checkpoint(saved).ok
+    (saved / "ema.safetensors").unlink()
+    hub.publish(REPO, saved)
+    for source in saved, REPO:
+        assert "has no ema.safetensors, which its config.json names" in verify_checkpoint(source).problems[0]
+
+
+@needs_torch("2.9", "A distributed checkpoint without collectives")
+def test_a_distributed_checkpoint_with_metadata_for_each_rank(tmp_path):
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path, use_collectives=False)
+    assert (verify_checkpoint(tmp_path).ok, load_checkpoint(tmp_path)["w"].tolist()) == (True, [1, 1])

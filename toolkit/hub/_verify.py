@@ -1,5 +1,6 @@
 """Everything that is wrong with a checkpoint, at once."""
 
+import contextlib
 import dataclasses
 import posixpath
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from toolkit._base.checkpoint_errors import SeveralCheckpointsError, ZeroCheckpointError
 from toolkit._base.results import TabularResult
 from toolkit._base.text import Table, counted, format_bytes, printable
-from toolkit.errors import CorruptFileError, MissingFileError
+from toolkit.errors import CorruptFileError, MissingFileError, UnreachableError
 from toolkit.hub._audit.findings import Findings, Use
 from toolkit.hub._audit.folder import FolderCheck
 from toolkit.hub._audit.layouts import check_save
@@ -131,6 +132,9 @@ def verify_checkpoint(
                 offline = dataclasses.replace(access, local_files_only=True)  # for the config of an adapter's base
                 headers = check_save(FolderCheck(source, folder, offline, findings, values=values), step, hashes=hashes)
             else:
+                if not file:  # it may name the weights. If it cannot be had, the check of the model says so
+                    with contextlib.suppress(CorruptFileError, MissingFileError, UnreachableError):
+                        source.fetch(posixpath.join(folder, "config.json"))
                 checkpoint = find_checkpoint(source, subfolder, filename, warn=False)
                 headers, is_whole = check_checkpoint(checkpoint, findings, hashes=hashes, values=values)
                 if not file:

@@ -6,11 +6,11 @@ import re
 from toolkit._base.checkpoint_errors import NoWeightsError, SeveralCheckpointsError, ZeroCheckpointError
 from toolkit._base.text import abridge, printable
 from toolkit._base.warnings import warn_at_caller
-from toolkit.errors import MissingFileError
+from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._checkpoint import names
 from toolkit.hub._checkpoint.shards import Checkpoint, Shard
 from toolkit.hub._formats import DISTRIBUTED_METADATA, SUFFIXES, is_index_name, is_weights_name, parse_saved_json
-from toolkit.hub._index import check_index_size, read_index
+from toolkit.hub._index import MAX_INDEX_BYTES, check_index_size, read_index
 from toolkit.hub._paths import StrPath, contained_name, relative_name
 from toolkit.hub._sources import Access, Source, open_source
 from toolkit.hub._sources.url_prefix import UrlPrefix
@@ -55,6 +55,8 @@ def find_checkpoint(source: Source, subfolder: str | None, filename: str | None,
 def _find_entry(source: Source, folder: str, warn: bool) -> str:
     """The name of the index, or of the single file of weights."""
     usual = candidate_names(folder, None)
+    if named := _named_by_config(source, folder):
+        return named
     entry = source.find(usual)
     if entry:
         if warn:
@@ -62,8 +64,9 @@ def _find_entry(source: Source, folder: str, warn: bool) -> str:
         return entry
 
     listing = source.listing(folder)
-    if DISTRIBUTED_METADATA in listing:
-        return posixpath.join(folder, DISTRIBUTED_METADATA)
+    for metadata in (DISTRIBUTED_METADATA, f"__0{DISTRIBUTED_METADATA}"):  # the second if each rank wrote its own
+        if metadata in listing:
+            return posixpath.join(folder, metadata)
     _check_not_a_raw_save(source, folder, listing)
     for kind in _KINDS_OF_FILE:
         matches = [name for name in listing if kind.search(name) and names.is_whole_checkpoint_name(name)]
@@ -86,6 +89,22 @@ def _find_entry(source: Source, folder: str, warn: bool) -> str:
         choices = abridge([posixpath.join(folder, name, "") for name in further_down])
         raise SeveralCheckpointsError(f"{source.label} has its weights further down; choose {choices} with subfolder=")
     raise NoWeightsError(f"{nothing}. If the weights are further down, pass subfolder=")
+
+
+def _named_by_config(source: Source, folder: str) -> str | None:
+    """The weights that a config's `transformers_weights` names. To save a request, only a config on disk is read."""
+    path = source.stored(posixpath.join(folder, "config.json"))
+    data = path.read_bytes() if path and path.stat().st_size <= MAX_INDEX_BYTES else b""
+    try:
+        name = b"transformers_weights" in data and parse_saved_json(data, "config.json").get("transformers_weights")
+    except CorruptFileError:  # the weights can be read without it
+        return None
+    if not name:
+        return None
+    entry = posixpath.join(folder, contained_name(str(name)) or "")
+    if not source.find([entry]):
+        raise MissingFileError(printable(f"{source.label} has no {name}, which its config.json names as its weights"))
+    return entry
 
 
 def _check_not_a_raw_save(source: Source, folder: str, listing: list[str]) -> None:

@@ -5,22 +5,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from toolkit._backends.wrappers import DATA_PARALLEL, WRAPPER_KEYS
+from toolkit._backends.wrappers import DATA_PARALLEL
+from toolkit._names.matching import without_wrappers
 
 # These can stand before a bare model's own names, but a model may also have a child of that name.
 _OUTER_PREFIXES = re.compile(rf"(?:{DATA_PARALLEL}\.|base_model\.model\.)+")
-_WRAPPER_PARTS = "|".join(sorted(WRAPPER_KEYS - {DATA_PARALLEL}))
-# Parts that only a wrapper adds, anywhere in a name. peft also names its adapter in a model, but not in a saved file.
-_INNER_PARTS = re.compile(
-    rf"(?:^|(?<=\.))(?:{_WRAPPER_PARTS}|base_layer|token_adapter(?=\.base_layer\.)|modules_to_save\.default)\."
-)
-_ADAPTER_NAME = re.compile(r"\b((?:lora|ia3|trainable_tokens)_\w+)\.default\b")
 _FROZEN_ORIGINAL = re.compile(r"(?:^|(?<=\.))original_module\.")
 
 
 def bare_names(names: Collection[str]) -> dict[str, str]:
     """Each saved name by its bare one. Two names that would become one both stay as they are."""
-    bare = {name: _ADAPTER_NAME.sub(r"\1", _INNER_PARTS.sub("", name)) for name in names}
+    bare = {name: without_wrappers(name) for name in names}
     # Where peft trains a copy of a whole module, the copy is the module, and the frozen original is not in use.
     trained_copies = set(bare.values())
     for name in [name for name in bare if "original_module." in name]:

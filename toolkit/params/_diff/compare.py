@@ -20,11 +20,11 @@ from toolkit._base.dotted_names import with_unique_names
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.imports import is_dtensor, is_instance, is_module, is_tensor
 from toolkit._inventory import view_key
+from toolkit._names.patterns import is_index
 from toolkit.distributed import get_rank
 from toolkit.params._diff.bare_names import bare_names
 from toolkit.params._diff.distance import Difference, are_identical, measure, paired
 from toolkit.params._diff.result import DiffRow, ParameterDiff, Status
-from toolkit.params._patterns import is_index
 from toolkit.params._structure.nodes import MAX_NAME_PARTS, child_name
 
 if TYPE_CHECKING:

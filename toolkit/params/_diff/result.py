@@ -7,7 +7,7 @@ from typing import Literal
 
 from toolkit._base.results import Result, TabularResult
 from toolkit._base.text import Table
-from toolkit.params._patterns import fold_with_members, is_index
+from toolkit._names.patterns import fold_with_members, is_index
 
 Status = Literal["changed", "reshaped", "added", "removed", "unchanged"]
 _STATUSES: tuple[Status, ...] = ("changed", "reshaped", "added", "removed", "unchanged")
