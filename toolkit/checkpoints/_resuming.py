@@ -201,4 +201,7 @@ class Resuming:
 
     def _fill_sharded(self) -> None:
         for folder in sorted({folder for folders in on_every_rank(lambda: list(self._sharded)) for folder in folders}):
-            load_sharded(self._sharded.pop(folder, {}), folder)
+            from toolkit._tracing.isolation.switches import warnings_off
+
+            with warnings_off():  # in one process, torch warns that there are no ranks
+                load_sharded(self._sharded.pop(folder, {}), folder)

@@ -8,12 +8,10 @@ from __future__ import annotations
 import contextlib
 import pickle
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from toolkit._base.imports import default_group
 from toolkit.errors import CorruptFileError
 
 if TYPE_CHECKING:
@@ -60,11 +58,7 @@ def load_sharded(tensors: Mapping[str, Tensor], folder: Path) -> None:
         def read_metadata(self, *args: object, **kwargs: object) -> Any:
             return metadata
 
-    with _plain_errors(), contextlib.ExitStack() as stack:
-        if default_group() is None:
-            stack.enter_context(
-                warnings.catch_warnings(action="ignore", category=UserWarning)
-            )  # that there are no ranks
+    with _plain_errors():
         load(dict(tensors), storage_reader=Reader(folder))
 
 
