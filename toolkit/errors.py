@@ -77,3 +77,7 @@ class CorruptFileError(HubError):
 
 class TrainingWarning(UserWarning):
     """A run goes on, but something about it, or about a figure reported for it, needs a look."""
+
+
+class CheckFailedError(ToolkitError, ValueError):
+    """`check_run` or `check_trainer` found an error, and its report was asked to raise."""

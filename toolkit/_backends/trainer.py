@@ -101,6 +101,39 @@ def count_items(trainer: Trainer, batches: list[Any]) -> Tensor | int | None:
     return count
 
 
+def set_up_model(trainer: Trainer) -> None:
+    """Change the model's copy as `train` does before its first step: its pad token, and checkpointing."""
+    model: Any = trainer.model
+    pad = getattr(getattr(trainer.processing_class, "tokenizer", trainer.processing_class), "pad_token_id", None)
+    if pad is not None and hasattr(getattr(model, "config", None), "pad_token_id"):
+        model.config.pad_token_id = pad
+    for name in ("activation_checkpointing", "gradient_checkpointing"):  # the second is transformers 4's
+        if getattr(trainer.args, name, False) and hasattr(model, f"{name}_enable"):
+            options = dict(getattr(trainer.args, f"{name}_kwargs", None) or {})
+            own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+            getattr(model, f"{name}_enable")(options or None, **own)
+            break
+
+
+def set_accumulation(trainer: Trainer, micro_batches: int) -> None:
+    """Tell a copy how many micro-batches its optimizer step has."""
+    trainer.args.gradient_accumulation_steps = trainer.current_gradient_accumulation_steps = micro_batches
+
+
+def generate_once(trainer: Trainer) -> None:
+    """Have a copy that generates its batches from a list of prompts, as GRPO does, reuse the first that it makes."""
+    prepare: Any = trainer._prepare_inputs
+    generated: list[object] = []
+
+    def prepare_once(batch: Any) -> object:
+        if not isinstance(batch, list):
+            return prepare(batch)
+        generated[:] = generated or [prepare(batch)]
+        return copy.copy(generated[0])
+
+    vars(trainer)["_prepare_inputs"] = prepare_once
+
+
 def _shallow_copy(value: object) -> object:
     """`copy.copy` would go through `__getstate__`, and `Accelerator` leaves its state out of that."""
     twin = object.__new__(type(value))

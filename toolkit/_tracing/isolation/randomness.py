@@ -62,6 +62,11 @@ class PrivateRandomness:
             yield getattr(torch, kind), "get_rng_state", functools.partial(self._get_state, kind)
             yield getattr(torch, kind), "set_rng_state", functools.partial(self._set_state, kind)
 
+    def restart(self, seed: int) -> None:
+        """Seed torch's numbers on every device that has drawn any."""
+        for generator in self._generators.values():
+            generator.manual_seed(seed)
+
     def is_fixed(self, operator: Operator, args: Args) -> bool:
         """Whether this call draws a lone number, which is to be `lone_draw`."""
         return operator is aten.rand.default and math.prod(args[0]) == 1 and self._may_fix()

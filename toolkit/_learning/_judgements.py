@@ -1,0 +1,84 @@
+"""When missing gradients or updates are a fault, and what to tell the user."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from toolkit._base.text import abridge, counted
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_EXPERTS = re.compile(r"(.*?experts?[._])\w*?\d+\.")
+
+
+def no_gradient(
+    sizes: Mapping[str, int], reached: Collection[str], routed: Collection[str] = ()
+) -> tuple[float, str] | None:
+    """The share of the trainable weights or tensors that get no gradient, and a message. `sizes` is by name.
+
+    An expert may be idle while another beside it learns. `routed` names further parameters that may be idle.
+    """
+    busy = {match[1] for match in map(_EXPERTS.match, reached) if match}
+    missing = [
+        name
+        for name in sizes
+        if name not in reached and name not in routed and not ((match := _EXPERTS.match(name)) and match[1] in busy)
+    ]
+    if not missing:
+        return None
+    return max(_share(missing, sizes), len(missing) / len(sizes)), (
+        f"No gradient reaches {_described(missing, sizes)}. They will keep their first values. Look for a detach(), a "
+        "no_grad() or checkpointing with use_reentrant=True between them and the loss. If they are not needed, freeze "
+        "them."
+    )
+
+
+def not_optimized(sizes: Mapping[str, int], missing: Collection[str], foreign: int) -> str | None:
+    """`missing` get gradients and are in no optimizer. `foreign` counts the optimizer's tensors outside the model."""
+    if not missing:
+        return None
+    instead = f" It holds {counted(foreign, 'tensor')} that the model does not." if foreign else ""
+    return (
+        f"The optimizer lacks {_described(missing, sizes)}.{instead} They get gradients, and will never move. Make the "
+        "optimizer after the last change to the model, such as a new head or adapters; or freeze them."
+    )
+
+
+def peak_rate(group: Mapping[str, Any]) -> float | None:
+    """A parameter group's learning rate after warm-up. torch's schedulers leave it in the group."""
+    rates = [float(group[key]) for key in ("lr", "initial_lr", "max_lr") if group.get(key) is not None]
+    return max(rates, default=None)
+
+
+def lost_share(steps: Iterable[tuple[Tensor, Tensor, Tensor]]) -> float:
+    """Of the weights with a gradient, the share that stayed. Each item is (before, after, gradient)."""
+    stayed = [(before == after)[gradient != 0] for before, after, gradient in steps]
+    return sum(int(part.sum()) for part in stayed) / max(1, sum(map(len, stayed)))
+
+
+def updates_lost(share: float, dtype: str, rate: float | None) -> str | None:
+    """`share` is from `lost_share`, for weights of this dtype. Some updates are too small in any dtype."""
+    is_16_bit = dtype in ("bfloat16", "float16")
+    if share <= (0.5 if is_16_bit else 0.95):
+        return None
+    at_rate = "" if rate is None else f" at a learning rate of {rate:g}"
+    fix = "Keep the trained weights in float32, and compute in 16 bits under autocast (bf16=True)."
+    return (
+        f"A step{at_rate} leaves {share:.0%} of the {dtype} weights that have a gradient unchanged: their updates are "
+        f"rounded away, and the model will learn far less than it should. {fix if is_16_bit else 'Raise the rate.'}"
+    )
+
+
+def _share(names: Iterable[str], sizes: Mapping[str, int]) -> float:
+    return sum(sizes[name] for name in names) / max(1, sum(sizes.values()))
+
+
+def _described(names: Collection[str], sizes: Mapping[str, int]) -> str:
+    patterns = list(dict.fromkeys(_INDEX.sub("*", name) for name in names))
+    shown = abridge(list(names) if len(names) <= 4 else patterns, 4)
+    tensors = counted(len(sizes), "trainable tensor")
+    return f"{len(names):,} of {tensors}, {_share(names, sizes):.1%} of the weights: {shown}"
