@@ -6,7 +6,19 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-NAMES = ["startup", "params", "tokenizer", "vision", "hub", "checkpoints", "flops", "memory", "throughput", "testing"]
+NAMES = [
+    "startup",
+    "params",
+    "tokenizer",
+    "vision",
+    "hub",
+    "checkpoints",
+    "flops",
+    "memory",
+    "checks",
+    "throughput",
+    "testing",
+]
 
 
 def main() -> int:

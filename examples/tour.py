@@ -1,4 +1,4 @@
-"""A tour of toolkit on real models: fetch, add tokens, count, plan, fine-tune, decode, detect and draw."""
+"""A tour of toolkit on real models: fetch, add tokens, check, plan, fine-tune, decode, detect and draw."""
 
 import argparse
 import logging
@@ -10,7 +10,7 @@ import torch
 import transformers
 from matplotlib.cbook import get_sample_data
 
-from toolkit import flops, hub, memory, params, tokenizer, vision
+from toolkit import checks, flops, hub, memory, params, tokenizer, vision
 from toolkit.errors import ToolkitError, UnreachableError
 from toolkit.runtime import cycle
 from toolkit.testing import CaptureStd
@@ -58,6 +58,14 @@ def teach_grounding(tok, model):
     batch["labels"] = batch.input_ids.where(answered & batch.attention_mask.bool(), -100)
     tokenizer.show_tokens(tok, batch.input_ids[0], batch.labels[0]).show()
     return batch
+
+
+def check(tok, model, batch):
+    heading("checks: the same batch with a common mistake, found before it costs a run")
+    careless = {**batch, "labels": batch.labels.where(batch.labels != tok.eos_token_id, -100)}
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4)
+    print(checks.check_run(model, [careless], optimizer=optimizer, tokenizer=tok), end="\n\n")
+    print("without the mistake:", repr(checks.check_run(model, [batch], optimizer=optimizer, tokenizer=tok)))
 
 
 def plan(model):
@@ -148,6 +156,7 @@ def main():
         fetch(args.model)
         tok, model = load(args.model)
         batch = teach_grounding(tok, model)
+        check(tok, model, batch)
         plan(model)
         fine_tune(model, batch, args.steps)
         generate(tok, model)

@@ -27,6 +27,8 @@ def test_tour(tmp_path):
     first, last = map(float, re.findall(r"step +\d+ +loss +([\d.]+)", done.stdout))
     assert last < first / 2
     assert "FLOP/s" in done.stdout
+    assert "error: stop-token" in done.stdout
+    assert "without the mistake: CheckReport(ok=True" in done.stdout
     if not find_spec("timm"):
         assert "skipped: this detector's backbone needs timm" in done.stdout
         return

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from tests.harm.world import Tripwire, World, second_thread
-from toolkit import flops, memory, params
+from toolkit import checks, flops, memory, params
 from toolkit.errors import UnsupportedModelError
+from toolkit.trainer import check_trainer
 
 
 def _adamw_of(world):
@@ -42,6 +43,8 @@ QUESTIONS = {
     "estimate_memory, of a trainer": lambda w: memory.estimate_memory(w.trainer, batch_size=3),
     "trace_flops, of a step": lambda w: flops.trace_flops(w.model, inputs=w.batch(), step=_step),
     "largest_batch": lambda w: memory.largest_batch(w.model, 9, device="cpu", capacity="200KiB"),
+    "check_run": lambda w: checks.check_run(w.model, [w.batch(), w.batch(7)], optimizer=w.optimizer),
+    "check_trainer": lambda w: check_trainer(w.trainer),
     "count_parameters": lambda w: params.count_parameters(w.model),
     "summary": lambda w: params.summary(w.model, io.StringIO(), stats=True),
     "gradient_report": lambda w: params.gradient_report(w.model),

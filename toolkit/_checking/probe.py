@@ -70,21 +70,27 @@ class Probe:
         width, count = padding.shape[1], int(padding.sum())
         if self.chosen.shape[1:] != (1,) or not padding[self.row, -1]:
             return False
-        run, outputs = self._run, []
-        cut = Copier(lambda tensor: tensor[:, : width - count] if tensor.shape[1:] == (width,) else tensor)
-        for batch in (run.observation.batch, cut(run.observation.batch)):
-            seen: list[torch.Tensor] = []
-            with examples_apart(), watching(run.runner, lambda output: seen.append(output[self.row].detach().clone())):  # noqa: B023
-                try:
-                    run.runner.run(batch, lambda loss: None)
-                except (RuntimeError, ValueError, IndexError):
-                    return True  # the model takes one length only, so its padding never varies
-            outputs.append(seen[-1].float())
-        return bool((outputs[0] - outputs[1]).norm() <= 1e-6 * outputs[0].norm())
+        batch = self._run.observation.batch
+        cut = Copier(lambda tensor: tensor[:, : width - count] if tensor.shape[1:] == (width,) else tensor)(batch)
+        try:
+            unpadded = self._output_of(cut)
+        except (RuntimeError, ValueError, IndexError):
+            return True  # the model takes one length only, so its padding never varies
+        return bool((self._output_of(batch) - unpadded).norm() <= 1e-6 * unpadded.norm())
 
     def in_row(self, columns: Array) -> Array:
         """A mask of the batch's tokens, with these of the chosen row."""
         return np.outer(np.arange(len(self.chosen)) == self.row, columns)
+
+    def _output_of(self, batch: object) -> torch.Tensor:
+        outputs: list[torch.Tensor] = []
+
+        def keep(output: torch.Tensor) -> None:
+            outputs[:] = [output.detach()]
+
+        with examples_apart(), watching(self._run.runner, keep):
+            self._run.runner.run(batch, lambda loss: None)
+        return outputs[0][self.row].float()
 
     def _best_row(self, run: Run, is_trained: Array) -> int:
         """A trained one: with several documents if any has them, and then with the most padding."""

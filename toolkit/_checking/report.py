@@ -52,6 +52,8 @@ class CheckReport(TabularResult):
     """How many rows of the training data were read."""
     notes: tuple[str, ...] = ()
     """How much of the data that is, and what was assumed."""
+    step_error: str | None = None
+    """Why the step could not be run, if so. Then only the data was checked."""
 
     @property
     def ok(self) -> bool:
@@ -71,6 +73,8 @@ class CheckReport(TabularResult):
         severities = [finding.severity for finding in self.findings]
         tally = " and ".join(counted(severities.count(severity), severity) for severity in dict.fromkeys(severities))
         lines = [f"{tally or 'Nothing found'} in {counted(len(self.checked), 'check')}; {len(self.skipped)} skipped"]
+        if self.step_error:
+            lines += _wrapped(f"The step could not be run, so the model was not checked: {self.step_error}")
         for finding in self.findings:
             lines += ["", *finding._lines()]
         lines.append("")

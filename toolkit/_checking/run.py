@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from toolkit._backends.torch.autograd import leaf_of, nodes_behind
+from toolkit._backends.torch.dispatch import modes_suspended
 from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.imports import transformers_in
 from toolkit._checking.data import Array, Data, Fields, extremes_of, fields_of
@@ -20,7 +21,7 @@ from toolkit._checking.observation import UNKNOWN, UNTRAINED, Observation
 from toolkit._checking.probe import Probe
 from toolkit._checking.report import Finding, NotCheckedError
 from toolkit._checking.rows import Row, Rule, documents_in, field_holding, find_rule, padding_in, rows_in, shift_between
-from toolkit._checking.runner import Runner
+from toolkit._checking.runner import Runner, lacks_loss
 from toolkit._checking.trial import Block, Group, sampling
 from toolkit._checking.vocabulary import Vocabulary
 from toolkit._inventory import inventory
@@ -28,6 +29,7 @@ from toolkit._tracing.trainers.data import loader_of
 from toolkit._tracing.trainers.settings import read_trainer
 from toolkit._tracing.trainers.steps import optimizer_of
 from toolkit._tracing.workload import Step
+from toolkit.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -68,18 +70,18 @@ def _once(function: Callable[[Run], _T]) -> functools.cached_property[_T]:
 
     @functools.wraps(function)
     def remembering(run: Run) -> _T:
-        if function not in run.failures:
+        if function.__name__ not in run.failures:
             try:
                 return function(run)
             except Exception as error:
-                run.failures[function] = reason_of(error)
-        raise NotCheckedError(run.failures[function])
+                run.failures[function.__name__] = reason_of(error)
+        raise NotCheckedError(run.failures[function.__name__])
 
     return functools.cached_property(remembering)
 
 
 def reason_of(error: Exception) -> str:
-    if isinstance(error, NotCheckedError):
+    if isinstance(error, NotCheckedError | UnsupportedModelError):
         return str(error)
     return f"trying it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
@@ -89,7 +91,7 @@ class Run:
         self.given = given
         self.findings: dict[str, Finding] = {}  # so far
         self.notes: list[str] = []
-        self.failures: dict[object, str] = {}
+        self.failures: dict[str, str] = {}
         self.blocks: dict[str, Block] = {}  # of the observed pass's gradients
         self.unregistered: set[Tensor] = set()  # parameters that the loss depends on, and that no model lists
         self._start = start
@@ -133,6 +135,9 @@ class Run:
                 observation = Observation(runner, batch, backward)
             if (observation.targets != UNTRAINED).any():
                 break
+        if not (self.given.step or self.given.trainer) and lacks_loss(runner.model, batch):
+            loss = "cross_entropy" if observation.cross_entropies else "mse_loss"
+            self.notes.append(f"No step= was given, so the loss was taken to be {loss}(model(x), y).")
         return observation
 
     @_once
@@ -164,7 +169,7 @@ class Run:
     @_once
     def inputs(self) -> list[Array]:
         """The token ids of each row or packed document, without padding."""
-        if self._is_unobserved:
+        if not self.is_observed:
             name = "input_ids" if "input_ids" in self.data.fields[0] else None
         else:
             name = next(
@@ -178,9 +183,12 @@ class Run:
     @_once
     def rows(self) -> list[Row]:
         """What is trained in each row or packed document."""
-        if not self._is_unobserved and self.layout.rule is None:
+        if not self.is_observed:
+            rule, beside = self._conventional_rule()
+        elif self.layout.rule is None:
             return self._observed_rows()
-        rule, beside = self._conventional_rule() if self._is_unobserved else self._observed_rule()
+        else:
+            rule, beside = self.layout.rule, self._field_beside(self.layout.rule)
         batches = [fields for fields in self.data.fields if rule.name in fields]
         if beside == rule.name and not self.predicts_tokens:  # classes, among which the pad id means nothing
             return [Row(labels, labels, 0) for fields in batches for labels in rule.labels(fields)]
@@ -189,7 +197,7 @@ class Run:
     @_once
     def predicts_tokens(self) -> bool:
         """Whether each position is trained on a later token of the same text."""
-        if self._is_unobserved:
+        if not self.is_observed:
             return any(model.can_generate() for model in transformers_in(self.given.model))
         return (self.layout.shift or 0) > 0
 
@@ -215,7 +223,8 @@ class Run:
     @_once
     def groups(self) -> list[Group]:
         model, optimizers = self.optimizers
-        names = {entry.tensor: entry.name for entry in inventory(model).parameters if entry.trainable}
+        with modes_suspended():
+            names = {entry.tensor: entry.name for entry in inventory(model).parameters if entry.trainable}
         innermost: list[Any] = [optimizer_layers(optimizer)[-1] for optimizer in optimizers]
         return [
             Group(optimizer, group, [names[weight] for weight in group["params"] if weight in names])
@@ -230,19 +239,19 @@ class Run:
         return padding_in(fields, name, ids, self.vocabulary)
 
     @functools.cached_property
-    def _is_unobserved(self) -> bool:
+    def is_observed(self) -> bool:
+        """Whether the step ran, and a gradient reached a layer."""
         try:
-            return self.observation.output is None
+            return self.observation.output is not None
         except NotCheckedError:
-            return True
+            return False
 
-    def _observed_rule(self) -> tuple[Rule, str]:
-        """With the field whose tokens the labels stand beside. Labels that are shifted already stand for themselves."""
-        _, ids, shift, rule, _ = self.layout
-        assert rule is not None
+    def _field_beside(self, rule: Rule) -> str:
+        """The field whose tokens the labels stand beside. Labels that are shifted already stand for themselves."""
+        ids, shift = self.layout.ids, self.layout.shift
         beside = None if ids is None or (shift, rule.shift) == (1, 0) else field_holding(self.fields, ids)
         is_aligned = beside is not None and self.fields[beside].shape == self.fields[rule.name].shape
-        return rule, beside if beside and is_aligned else rule.name
+        return beside if beside and is_aligned else rule.name
 
     def _observed_rows(self) -> list[Row]:
         targets, ids, shift, _, _ = self.layout
@@ -256,7 +265,7 @@ class Run:
         """Where the step cannot run, a transformers model is taken to read its labels as they all do."""
         model, fields = next(transformers_in(self.given.model), None), self.data.fields[0]
         if model is None or "labels" not in fields:
-            raise NotCheckedError(next(iter(self.failures.values()), "no gradient reaches a layer's output"))
+            raise NotCheckedError(self.failures.get("observation", "no gradient reaches a layer's output"))
         self.notes.append("The step was not run, so the labels were read as transformers' models read them.")
         is_beside = "input_ids" in fields and fields["input_ids"].shape == fields["labels"].shape
         if model.config.is_encoder_decoder or not is_beside:

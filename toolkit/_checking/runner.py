@@ -16,6 +16,7 @@ from torch.nn import Module, functional
 from toolkit._backends.torch.autograd import in_custom_forward, running_node
 from toolkit._backends.torch.dispatch import Args, Function, Kwargs, Operator, tree_leaves
 from toolkit._backends.trainer import count_items, generate_once, set_accumulation, set_up_model
+from toolkit._backends.wrappers import unwrapped
 from toolkit._checking.report import NotCheckedError
 from toolkit._tracing.calls import as_call
 from toolkit._tracing.isolation.copies import Copier
@@ -63,7 +64,6 @@ class Runner:
         self.out_of_range: list[OutOfRange] = []
         self.cross_entropies: list[CrossEntropy] = []  # of the latest pass
         self.on_embedding: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # (ids, table, output) -> output
-        self.notes: dict[str, None] = {}
         self._sandbox = sandbox
         self._batch: object = None
 
@@ -101,7 +101,7 @@ class Runner:
 
         with replaced([(Tensor, "backward", intercept)]):
             if self.trainer is None:
-                loss = (self.workload.step or self._default_step)(self.model, self._own_copy(batch))
+                loss = (self.workload.step or default_step)(self.model, self._own_copy(batch))
                 if not losses:  # a step may call `backward` itself
                     _loss_in(loss).backward()
             else:
@@ -122,19 +122,6 @@ class Runner:
 
     def _own_copy(self, batch: object) -> Any:
         return Copier(lambda tensor: tensor.detach().to(self.device, copy=True))(batch)
-
-    def _default_step(self, model: Module, batch: object) -> object:
-        call = as_call(batch)
-        if len(call.args) != 2 or len(inspect.signature(model.forward).parameters) != 1:
-            return model(*call.args, **call.kwargs)
-        output, target = model(call.args[0]), call.args[1]
-        name = "mse_loss" if target.is_floating_point() else "cross_entropy"
-        self.notes[f"No step= was given, so the loss was taken to be {name}(model(x), y)."] = None
-        if target.is_floating_point():
-            return functional.mse_loss(output, target.view_as(output))
-        if output.shape[:-1] == target.shape:
-            output, target = output.flatten(0, -2), target.flatten()
-        return functional.cross_entropy(output, target)
 
     def _embedding(self, input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> Tensor:
         output: Tensor = original_of(functional, "embedding")(
@@ -203,6 +190,23 @@ def examples_apart() -> Iterator[None]:
         ]
     ):
         yield
+
+
+def default_step(model: Module, batch: object) -> Tensor:
+    call = as_call(batch)
+    if not lacks_loss(model, batch):
+        return _loss_in(model(*call.args, **call.kwargs))
+    output, target = model(call.args[0]), call.args[1]
+    if target.is_floating_point():
+        return functional.mse_loss(output, target.view_as(output))
+    if output.shape[:-1] == target.shape:
+        output, target = output.flatten(0, -2), target.flatten()
+    return functional.cross_entropy(output, target)
+
+
+def lacks_loss(model: Module, batch: object) -> bool:
+    """Whether the batch is (x, y), and the model takes x alone."""
+    return len(as_call(batch).args) == 2 and len(inspect.signature(unwrapped(model).forward).parameters) == 1
 
 
 def _loss_in(output: object) -> Tensor:

@@ -32,7 +32,8 @@ class Vocabulary:
         self.pad: int | None = _first_id(tokenizer, "pad_token_id")
         if self.pad is None:
             self.pad = _pad_in(matrices)
-        self.stops = {*_ids(source, "eos_token_id"), *_ids(getattr(outermost, "generation_config", None), "eos_token_id")}
+        generation = getattr(outermost, "generation_config", None)
+        self.stops = {*_ids(source, "eos_token_id"), *_ids(generation, "eos_token_id")}
         # The model puts an image's or a sound's features in their places, so their embeddings are never used.
         self.placeholders = {
             getattr(config, f"{kind}_token_{suffix}", None)

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from toolkit._base.text import abridge, counted
+from toolkit._names.patterns import fold
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _EXPERTS = re.compile(r"(.*?experts?[._])\w*?\d+\.")
 
 
@@ -78,7 +78,5 @@ def _share(names: Iterable[str], sizes: Mapping[str, int]) -> float:
 
 
 def _described(names: Collection[str], sizes: Mapping[str, int]) -> str:
-    patterns = list(dict.fromkeys(_INDEX.sub("*", name) for name in names))
-    shown = abridge(list(names) if len(names) <= 4 else patterns, 4)
     tensors = counted(len(sizes), "trainable tensor")
-    return f"{len(names):,} of {tensors}, {_share(names, sizes):.1%} of the weights: {shown}"
+    return f"{len(names):,} of {tensors}, {_share(names, sizes):.1%} of the weights: {abridge(fold(names), 4)}"

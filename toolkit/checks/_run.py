@@ -52,12 +52,15 @@ def check_run(
 
     Raises:
         TypeError: An argument is of the wrong type, or `batches` is an iterator, which reading would use up.
-        ValueError: `max_rows`, `device` or `capacity` is not valid.
+        ValueError: `batches` is empty, or `max_rows`, `device` or `capacity` is not valid.
     """
     if not is_module(model):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}; for a Trainer, use check_trainer")
-    if isinstance(batches, Mapping | str) or is_tensor(batches) or not isinstance(batches, Iterable):
+    is_pair = isinstance(batches, tuple) and all(map(is_tensor, batches)) and len({x.shape[1:] for x in batches}) > 1
+    if is_pair or isinstance(batches, Mapping | str) or is_tensor(batches) or not isinstance(batches, Iterable):
         raise TypeError(f"batches is a {type(batches).__name__}; expected a loader or a list. For one, pass [batch]")
+    if isinstance(batches, list | tuple) and not batches:
+        raise ValueError("batches is empty; expected at least one")
     if step is not None and not callable(step):
         raise TypeError(f"step is a {type(step).__name__}; expected a function of (model, batch) that returns the loss")
     from toolkit._checking.data import is_one_shot

@@ -7,7 +7,6 @@ from toolkit._checking.checks import accumulation, capacity, labels, leaks, lear
 from toolkit._checking.checks.problem import Check
 
 CHECKS: dict[str, Check] = {
-    "does-not-fit": capacity.does_not_fit,
     "id-range": tokens.id_range,
     "double-bos": tokens.double_bos,
     "frozen-tokens": tokens.frozen_tokens,
@@ -26,4 +25,7 @@ CHECKS: dict[str, Check] = {
     "updates-lost": learning.updates_lost,
     "initial-loss": learning.initial_loss,
     "accumulation": accumulation.accumulation,
+    "does-not-fit": capacity.does_not_fit,
 }
+ESTIMATED = ["does-not-fit"]
+"""These open a sandbox of their own, so they run after ours has closed, and may ask the run only for its data."""

@@ -53,7 +53,7 @@ def accumulation(run: Run) -> Problem | None:
         return None
     if _distance(_gradient(run, [first], seed=1), alone) > _TOLERANCE / 10:
         raise NotCheckedError("the scale is right, but the step is random, so no more can be compared")
-    if not any(len(row.labels) > 1 for row in run.rows) or run.layout.rule is None or run.layout.rule.mask:
+    if run.layout.rule is None or run.fields[run.layout.rule.name].min() >= 0:  # no label is masked
         raise NotCheckedError(
             "the scale is right, but the loss couples or weights examples, so no more can be compared"
         )

@@ -6,6 +6,7 @@ from toolkit._base.text import format_bytes
 from toolkit._checking.checks.problem import Problem
 from toolkit._checking.report import NotCheckedError
 from toolkit._checking.run import Run
+from toolkit._checking.runner import default_step
 from toolkit.memory import estimate_memory
 
 
@@ -14,9 +15,12 @@ def does_not_fit(run: Run) -> Problem | None:
     own = given.trainer.args.device if given.trainer else next(given.model.parameters()).device
     if given.device is None and given.capacity is None and own.type != "cuda":
         raise NotCheckedError("the run is not on a GPU; pass device= or capacity= to ask about one")
-    setup: dict[str, Any] = {"device": given.device or str(own), "capacity": given.capacity}
+    setup: dict[str, Any] = {
+        "device": given.device or (str(own) if own.type == "cuda" else "cpu"),
+        "capacity": given.capacity,
+    }
     if given.trainer is None:
-        setup |= {"inputs": run.data.extremes["batch", "size"][1], "step": given.step}
+        setup |= {"inputs": run.data.extremes["batch", "size"][1], "step": given.step or default_step}
         if given.optimizers:
             setup["optimizer"] = lambda _: list(given.optimizers)
     estimate = estimate_memory(given.trainer or given.model, **setup)

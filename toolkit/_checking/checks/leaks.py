@@ -54,8 +54,11 @@ def batch_leak(run: Run) -> Problem | None:
                 "will behave differently at another batch size, and at inference. Look for batch_first=True missing "
                 "from an attention or recurrent layer, a view where a transpose is needed, or a softmax over dim 0."
             )
-    padded = [] if run.layout.is_time_major else [source for source in probe.sources if source.ids is not None]
-    paddings = [(source, probe.in_row(run.padding_of(source.ids)[probe.row])) for source in padded]  # type: ignore[arg-type]
+    paddings = [
+        (source, probe.in_row(run.padding_of(source.ids)[probe.row]))
+        for source in probe.sources
+        if source.ids is not None and not run.layout.is_time_major
+    ]
     if rows == 1 and not any(padding.any() for _, padding in paddings):
         raise NotCheckedError("a batch has one row, and no padding")
     for source, padding in paddings:

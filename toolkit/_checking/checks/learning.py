@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from toolkit import _learning
+from toolkit._backends.torch.dispatch import modes_suspended
 from toolkit._backends.wrappers import modules_by_prefix
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.text import abridge, counted
 from toolkit._checking.checks.problem import Problem
 from toolkit._checking.data import extremes_of, is_finite
+from toolkit._checking.observation import UNKNOWN
 from toolkit._checking.report import NotCheckedError
 from toolkit._checking.run import Run
 from toolkit._checking.trial import Block, sampling, stepped
@@ -28,14 +30,13 @@ _SETTLING_STEPS = 32  # after which momentum has stopped growing
 
 def not_optimized(run: Run) -> Problem | None:
     model, optimizers = run.optimizers
-    report, missing = optimizer_report(model, optimizers), []
-    if report.missing:
-        with contextlib.suppress(NotCheckedError):  # one without a gradient, such as a teacher's, needs no optimizer
-            missing = list(report.missing)
-            missing = [name for name in missing if run.observation and name in run.blocks]
-    if message := _learning.not_optimized(_sizes(model), missing, report.foreign):
+    with modes_suspended():  # these may be the user's own parameters, which are only counted
+        report, sizes = optimizer_report(model, optimizers), _sizes(model)
+    # One without a gradient, such as a teacher's, needs no optimizer.
+    missing = [name for name in report.missing if not run.is_observed or name in run.blocks]
+    if message := _learning.not_optimized(sizes, missing, report.foreign):
         return Problem(message)
-    if run.has_started and len(run.unregistered) > report.foreign:
+    if run.is_observed and len(run.unregistered) > report.foreign:
         shapes = abridge(sorted(tuple(weight.shape) for weight in run.unregistered), 4)
         return Problem(
             f"The loss depends on {counted(len(run.unregistered), 'parameter')} that model.parameters() does not list, "
@@ -69,7 +70,7 @@ def no_gradient(run: Run) -> Problem | None:
     if is_flat() and "no-labels" not in run.findings:
         return Problem(
             "Every gradient is exactly 0 in each batch that was tried, so the run will learn nothing. Look for a loss "
-            "that is multiplied by 0, or that passes through round() or a comparison; or for weights that all start at 0."
+            "that is multiplied by 0, or that passes through round(); or for weights that all start at 0."
         )
     found = _learning.no_gradient(sizes, blocks, _routed(calls, sizes))
     return found and Problem(found[1], is_error=found[0] >= 0.1)
@@ -152,13 +153,14 @@ def updates_lost(run: Run) -> Problem | None:
 
 def initial_loss(run: Run) -> Problem | None:
     seen = run.observation
-    classes = seen.targets.shape[1] if seen.targets.ndim > 2 else seen.classes * bool((seen.targets >= 0).any())
+    are_logits = run.layout.rule is not None or (seen.targets >= 0).sum() > 4 * (seen.targets == UNKNOWN).sum()
+    classes = seen.targets.shape[1] if seen.targets.ndim > 2 else seen.classes * are_logits  # a segmenter's come first
     computed = [entropy.mean for entropy in seen.cross_entropies if entropy.classes == classes]
     if classes < 2 or not (computed or (seen.entropy is not None and run.layout.rule)):
         raise NotCheckedError("the loss is no cross-entropy over the model's classes")
     # Our own figure ignores what the model does after its head, and the user's may be a sum. Both must be high.
     loss, guessing = min(computed or [seen.entropy or 0, seen.loss]), math.log(classes)
-    causes = {"id-range", "labels-shifted", "padding-trained", "frozen-tokens", "nonfinite"}
+    causes = {"id-range", "labels-shifted", "padding-trained", "frozen-tokens", "batch-leak", "nonfinite"}
     if not loss > max(1.75 * guessing, guessing + 0.65) or causes & run.findings.keys():
         return None
     return Problem(
