@@ -16,6 +16,7 @@ NAMES = [
     "flops",
     "memory",
     "checks",
+    "compare",
     "throughput",
     "testing",
 ]

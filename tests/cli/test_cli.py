@@ -194,6 +194,19 @@ def test_params_gives_the_model_apart_from_its_optimizer(run, tmp_path):
     assert json.loads(run("params", tmp_path, "--json")[1])["parameters"] == LLAMA_PARAMETERS
 
 
+def test_diff_renames_tolerates_and_looks_inside(run, tmp_path):
+    weights = {"model": {"old.w": torch.zeros(2)}, "ema": {"old.w": torch.ones(2)}}
+    torch.save(weights, first := tmp_path / "a.pt")
+    torch.save({"new.w": torch.full((2,), 0.25)}, second := tmp_path / "b.pt")
+    command = ["diff", first, second, "--rename", "old=new"]
+    assert run(*command, "--key", "model")[0] == 1
+    assert run(*command, "--key", "model", "--tolerance", 0.3)[0] == 0
+    assert run(*command, "--key", "ema", "--tolerance", 0.3)[0] == 1
+    for arguments, words in ([], "choose one of"), (["--key", "net"], "neither side"), (["--rename", "x"], "OLD=NEW"):
+        status, _, err = run(*command, *arguments)
+        assert (status, words in err, err.count("\n")) == (2, True, 1)
+
+
 def test_diff_exits_as_diff_does(run, hub, folder, tmp_path):
     (model := tiny_llama()).save_pretrained(tmp_path / "same")
     model.lm_head.weight.data += 1

@@ -50,6 +50,7 @@ QUESTIONS = {
     "gradient_report": lambda w: params.gradient_report(w.model),
     "optimizer_report": lambda w: params.optimizer_report(w.model, w.optimizer),
     "compare_parameters": lambda w: params.compare_parameters(w.model, w.model.state_dict()),
+    "compare_outputs": lambda w: checks.compare_outputs(w.model, w.model, w.batch(), gradients=True),
 }
 
 # Each wraps training steps, and yields what to call after each backward pass.

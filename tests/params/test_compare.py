@@ -144,9 +144,67 @@ def test_the_table():
     assert str(compare_parameters(before, before)) == "the same: 27 unchanged"
 
 
-def test_a_prefix_on_every_name_is_pointed_out():
-    state = tiny_llama().state_dict()
-    assert str(compare_parameters(state, {"state_dict": state})).endswith("in the second they start with state_dict.")
+def test_a_prefix_that_was_ignored_is_mentioned():
+    model = tiny_llama()
+    assert compare_parameters(model, copy.deepcopy(model)).notes == ()
+    assert "ignored state_dict in the names of the second" in str(
+        compare_parameters(model, {"state_dict": tiny_llama()})
+    )
+    assert "ignored module in the names of the first" in str(compare_parameters(torch.nn.DataParallel(model), model))
+    other = tiny_llama()
+    other.model.layers[0] = torch.compile(other.model.layers[0])
+    assert "ignored _orig_mod in the names of the second" in str(compare_parameters(model, other))
+
+
+def test_the_model_is_found_where_load_weights_finds_it(tmp_path):
+    model, trained = tiny_llama(), tiny_llama()
+    trained.lm_head.weight.data += 1
+    loss_of(trained).backward()
+    (optimizer := torch.optim.Adam(trained.parameters(), lr=0)).step()
+    state = {"optimizer": optimizer.state_dict(), "rng": torch.get_rng_state()}
+    torch.save({"net": trained.state_dict(), **state}, tmp_path / "last.pt")
+    sources = [open_checkpoint(tmp_path / "last.pt"), {"state_dict": {"module": trained}, **state}]
+    for source in [*sources, torch.optim.swa_utils.AveragedModel(trained)]:
+        for diff in compare_parameters(model, source), compare_parameters(source, model):
+            assert (diff.changed, len(diff.unchanged), len(diff.rows)) == (("lm_head.weight",), 20, 21)
+            assert diff.notes[-1].startswith(("not compared: optimizer, rng", "not compared: n_averaged"))
+    assert compare_parameters(sources[0], {"model": model, "rng": state["rng"]}).changed == ("lm_head.weight",)
+
+
+def test_a_head_beside_the_model_is_still_a_difference():
+    diff = compare_parameters(tiny_llama().model, tiny_llama())
+    assert (diff.added, len(diff.unchanged)) == (("lm_head.weight",), 20)
+
+
+def test_key_chooses_between_a_model_and_its_average():
+    model, average = tiny_llama(), tiny_llama()
+    average.lm_head.weight.data += 1
+    saved = {"model": tiny_llama(), "ema": average}
+    with pytest.raises(ValueError, match="choose one of 'ema', 'model' with key="):
+        compare_parameters(saved, model)
+    assert len(compare_parameters(saved, model, key="model").unchanged) == 21  # though it has a child `model` too
+    assert compare_parameters(model, saved, key="ema").changed == ("lm_head.weight",)
+    assert len(compare_parameters(saved, saved, key="ema").rows) == 21
+    with pytest.raises(ValueError, match="neither side has tensors under key='net'"):
+        compare_parameters(saved, model, key="net")
+
+
+def test_rename():
+    before, after = {"backbone.w": torch.ones(2), "step": torch.ones(1)}, {"encoder.w": torch.zeros(2)}
+    diff = compare_parameters(before, after, rename={"backbone": "encoder"})
+    assert (diff.changed, diff.removed, diff.notes) == (("encoder.w",), ("step",), ())
+    assert len(compare_parameters(before, after, rename={"backbone.w": "encoder.w"}.get).rows) == 1
+    with pytest.raises(ValueError, match="rename has 'trunk'"):
+        compare_parameters(before, after, rename={"trunk": "encoder"})
+
+
+def test_tolerance():
+    before = dict.fromkeys(["near", "far", "nan"], torch.zeros(2))
+    after = {"near": torch.tensor([0, 0.25]), "far": torch.tensor([0, 0.5]), "nan": torch.tensor([0, math.nan])}
+    diff = compare_parameters(before, after, tolerance=0.25)
+    assert (diff.unchanged, diff.changed, diff.rows[0].largest_difference) == (("near",), ("far", "nan"), 0.25)
+    with pytest.raises(ValueError, match="tolerance is -1"):
+        compare_parameters(before, after, tolerance=-1)
 
 
 def test_names_stay_text():

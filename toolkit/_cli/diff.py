@@ -19,9 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("after", metavar="B", help="another")
     for flag, meaning in _FLAGS.items():
         parser.add_argument(f"--{flag}", action="append", help=f"{meaning}; once for both, or twice for A and B")
+    parser.add_argument(
+        "--rename", action="append", default=[], metavar="OLD=NEW", help="replace a part of A's names; may be repeated"
+    )
+    parser.add_argument("--tolerance", type=float, default=0.0, help="how far an element may move and be unchanged")
+    parser.add_argument("--key", help="the entry that holds the weights, where a checkpoint has several that fit")
 
 
 def run(args: argparse.Namespace) -> Answer:
+    for rule in args.rename:
+        if "=" not in rule:
+            raise ValueError(f"--rename is {rule!r}; expected OLD=NEW, such as backbone=encoder")
+    rename = dict(rule.split("=", 1) for rule in args.rename)
     before_options = {}
     after_options = {}
     for flag in _FLAGS:
@@ -34,5 +43,5 @@ def run(args: argparse.Namespace) -> Answer:
         hub.open_checkpoint(args.before, **before_options) as before,
         hub.open_checkpoint(args.after, **after_options) as after,
     ):
-        diff = params.compare_parameters(before, after)
+        diff = params.compare_parameters(before, after, rename=rename, tolerance=args.tolerance, key=args.key)
     return Answer(str(diff), diff.to_dict, Status.OK if diff.same else Status.NEGATIVE)

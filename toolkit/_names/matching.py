@@ -25,7 +25,7 @@ _WRAPPER_PART = re.compile(
 )
 _ADAPTER_NAME = re.compile(r"\b((?:lora|ia3|trainable_tokens)_\w+)\.default\b")
 # Prefixes that say nothing about which module is meant.
-_NEUTRAL_PREFIX = re.compile(r"((module|base_model|model|(model_)?state(_dict)?)\.)*")
+NEUTRAL_PREFIX = re.compile(r"((module|base_model|model|(model_)?state(_dict)?)\.)*")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def match_names(
     scores = {
         (saved_prefix, model_prefix): score((saved_prefix, model_prefix))
         for saved_prefix, model_prefix in sorted(candidates, key=lambda prefixes: len("".join(prefixes)))
-        if _NEUTRAL_PREFIX.fullmatch(saved_prefix.removeprefix(start)) or _NEUTRAL_PREFIX.fullmatch(model_prefix)
+        if NEUTRAL_PREFIX.fullmatch(saved_prefix.removeprefix(start)) or NEUTRAL_PREFIX.fullmatch(model_prefix)
     }
     best = max(scores.values(), default=None)
     winners = [prefixes for prefixes in scores if scores[prefixes] == best] or [(start, "")]

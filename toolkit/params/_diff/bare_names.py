@@ -5,16 +5,20 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from toolkit._backends.wrappers import DATA_PARALLEL
+from toolkit._backends.wrappers import DATA_PARALLEL, WRAPPER_KEYS
 from toolkit._names.matching import without_wrappers
 
 # These can stand before a bare model's own names, but a model may also have a child of that name.
 _OUTER_PREFIXES = re.compile(rf"(?:{DATA_PARALLEL}\.|base_model\.model\.)+")
 _FROZEN_ORIGINAL = re.compile(r"(?:^|(?<=\.))original_module\.")
+_HINTS = (*WRAPPER_KEYS, DATA_PARALLEL, "base_model", "base_layer", "default")
 
 
 def bare_names(names: Collection[str]) -> dict[str, str]:
     """Each saved name by its bare one. Two names that would become one both stay as they are."""
+    everything = " ".join(names)  # one search spares most models the work below
+    if not any(hint in everything for hint in _HINTS):
+        return {name: name for name in names}
     bare = {name: without_wrappers(name) for name in names}
     # Where peft trains a copy of a whole module, the copy is the module, and the frozen original is not in use.
     trained_copies = set(bare.values())

@@ -10,8 +10,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import ao
@@ -19,9 +18,12 @@ from toolkit._base.chunks import flat_pieces
 from toolkit._base.dotted_names import with_unique_names
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.imports import is_dtensor, is_instance, is_module, is_tensor
+from toolkit._base.text import abridge
 from toolkit._inventory import view_key
 from toolkit._names.patterns import is_index
+from toolkit._names.renames import Rename, renamed
 from toolkit.distributed import get_rank
+from toolkit.params._diff.alignment import find_entries, find_prefixes, ignored_parts
 from toolkit.params._diff.bare_names import bare_names
 from toolkit.params._diff.distance import Difference, are_identical, measure, paired
 from toolkit.params._diff.result import DiffRow, ParameterDiff, Status
@@ -32,9 +34,18 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _PIECE_ELEMENTS = 2**18  # two pieces and their difference fit in a core's cache
+_SMALL_ELEMENTS = 2**14
+_COMMON_DTYPES = frozenset({"float32", "bfloat16", "float16", "float64", "int64"})
 
 
-def compare_parameters(before: Module | Mapping[str, object], after: Module | Mapping[str, object]) -> ParameterDiff:
+def compare_parameters(
+    before: Module | Mapping[str, object],
+    after: Module | Mapping[str, object],
+    *,
+    rename: Rename | None = None,
+    tolerance: float = 0.0,
+    key: str | None = None,
+) -> ParameterDiff:
     """Which tensors changed, and by how much; and which were added, removed or reshaped.
 
     >>> import copy, torch
@@ -45,28 +56,42 @@ def compare_parameters(before: Module | Mapping[str, object], after: Module | Ma
     >>> diff.changed, diff.unchanged
     (('bias',), ('weight',))
 
-    The prefixes of DDP, `torch.compile` and peft are no difference, nor is a tied head that one side leaves out. NaN
-    equals NaN. With a sharded model on either side this is a collective: every rank has to call it.
+    The model is found inside a training checkpoint. The prefixes of DDP, `torch.compile` and peft are mentioned, but
+    are no difference, nor is a tied head that one side leaves out. NaN equals NaN. With a sharded model on either side
+    this is a collective: every rank has to call it.
 
     Args:
         before: A module, or tensors or arrays by name, which may be nested. `hub.open_checkpoint` gives a mapping
             that is read without loading it.
         after: The same.
+        rename: Parts of the names in `before` and their replacements, such as `{"backbone": "encoder"}`. Or a function
+            that gives each new name, or None to leave a tensor out.
+        tolerance: A tensor is unchanged if no element moved by more than this.
+        key: The dotted name of the entry that holds the weights, on each side that has it.
 
     Returns:
         A row for each tensor, saved buffers included, under its name in the bare model.
 
     Raises:
         TypeError: A side is neither a module nor a mapping that holds values.
-        ValueError: A tensor is on the meta device, and so has no values; or neither side has a tensor.
+        ValueError: A tensor is on the meta device, and so has no values; neither side has a tensor, or the entry
+            `key`; or several entries of a checkpoint fit the other side.
     """
     from tqdm.auto import tqdm
 
-    old = _Side(before, "before")
-    new = _Side(after, "after")
-    common = [name for name in old.tensors if name in new.tensors]
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance is {tolerance}; expected 0 or more")
+    old = _Side(before, "before", rename)
+    new = _Side(after, "after", None)
     if not (old.tensors or new.tensors):
         raise ValueError("neither side has a tensor or an array to compare")
+    entries = find_entries(old.shapes(), new.shapes(), key) if key else ("", "")
+    notes = [*old.enter(entries[0], is_chosen=True), *new.enter(entries[1], is_chosen=True)]
+    prefixes = find_prefixes(old.shapes(), new.shapes())
+    notes += [*old.enter(prefixes[0], is_chosen=False), *new.enter(prefixes[1], is_chosen=False)]
+    common = [name for name in old.tensors if name in new.tensors]
+    respelled = [name for name in common if old.tensors[name].written != new.tensors[name].written]
+    notes = [*old.note_prefixes(respelled), *new.note_prefixes(respelled), *notes]
     if is_module(before) != is_module(after) and common and all(old.shares_memory(new, name) for name in common):
         warnings.warn(
             "the state dict shares its memory with the model, so it follows every update and cannot differ. "
@@ -78,31 +103,29 @@ def compare_parameters(before: Module | Mapping[str, object], after: Module | Ma
     hidden = None if get_rank() == 0 else True  # None: wherever stderr is not a terminal
     with tqdm(desc="Comparing", total=elements, unit="", unit_scale=True, delay=1, leave=False, disable=hidden) as bar:
         for name in common:
-            rows.append(_compare(name, old, new))
+            rows.append(_compare(name, old, new, tolerance))
             bar.update(old.tensors[name].size)
     for name in old.without_tied([name for name in old.tensors if name not in new.tensors], common):
         rows.append(DiffRow(name, "removed", old.tensors[name].shape, None, old.tensors[name].dtype, None))
     for name in new.without_tied([name for name in new.tensors if name not in old.tensors], common):
         rows.append(DiffRow(name, "added", None, new.tensors[name].shape, None, new.tensors[name].dtype))
-    return ParameterDiff(tuple(rows))
+    return ParameterDiff(tuple(rows), tuple(notes))
 
 
-@dataclass(frozen=True, slots=True)
-class _Tensor:
+class _Tensor(NamedTuple):
     saved_name: str
+    written: str  # the same, after `rename`
     shape: tuple[int, ...]
     dtype: str
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    size: int
 
 
 class _Side:
     """One argument: its tensors by bare name, and their values on request."""
 
-    def __init__(self, source: Any, argument: str) -> None:
+    def __init__(self, source: Any, argument: str, rename: Rename | None) -> None:
         self._argument = argument
+        self._ordinal = "the first" if argument == "before" else "the second"
         # A lazy checkpoint describes its tensors without reading them, and can read one in pieces.
         self.is_lazy = hasattr(source, "headers") and hasattr(source, "pieces")
         if self.is_lazy:
@@ -116,12 +139,48 @@ class _Side:
                 "For a path or a repo, pass toolkit.hub.open_checkpoint(...)"
             )
         described = source.headers if self.is_lazy else self._values
+        saved_names = {new: old for old, new in renamed(described, rename).items()} if rename else None
+        name_of_dtype = str if self.is_lazy else functools.cache(dtype_name)
         self.tensors = {}
-        for name, saved_name in bare_names(described).items():
+        for name, written in bare_names(described if saved_names is None else saved_names).items():
+            saved_name = saved_names[written] if saved_names else written
             value = described[saved_name]
-            shape = getattr(value, "ds_shape", value.shape)  # ZeRO-3 leaves a parameter itself empty
-            dtype = value.dtype if self.is_lazy else dtype_name(value.dtype)
-            self.tensors[name] = _Tensor(saved_name, tuple(shape), dtype)
+            shape = tuple(getattr(value, "ds_shape", value.shape))  # ZeRO-3 leaves a parameter itself empty
+            self.tensors[name] = _Tensor(saved_name, written, shape, name_of_dtype(value.dtype), math.prod(shape))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def enter(self, prefix: str, *, is_chosen: bool) -> list[str]:
+        """Keep the model that is under `prefix`, and say what is left out.
+
+        Weights beside it, such as a head, are a difference and stay, unless the user has chosen the entry.
+        """
+        if not prefix:
+            return []
+        outside = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefix)}
+        self.tensors = {name[len(prefix) :]: tensor for name, tensor in self.tensors.items() if name not in outside}
+        for name in list(outside):
+            if name.endswith(("weight", "bias")) and not is_chosen and name not in self.tensors:
+                self.tensors[name] = outside.pop(name)
+        entries = list(dict.fromkeys(name.partition(".")[0] for name in outside))
+        return [f"not compared: {abridge(entries)}, which {self._ordinal} has beside the model"] if entries else []
+
+    def note_prefixes(self, names: list[str]) -> list[str]:
+        parts = ignored_parts({name: self.tensors[name].written for name in names})
+        message = f"ignored {abridge(parts, 3)} in the names of {self._ordinal}; load_state_dict would not"
+        return [message] if parts else []
+
+    def whole_if_small(self, name: str) -> Tensor | None:
+        """A plain tensor that is in memory, and is no more than one piece."""
+        import torch
+
+        tensor = self.tensors[name]
+        value: Any = None if self.is_lazy or tensor.size > _SMALL_ELEMENTS else self._values[tensor.saved_name]
+        if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        is_plain = value.is_cpu and value.layout is torch.strided and value.numel() == tensor.size
+        return value if is_plain and tensor.dtype in _COMMON_DTYPES else None
 
     def pieces(self, name: str) -> Iterator[Tensor]:
         saved_name = self.tensors[name].saved_name
@@ -178,7 +237,13 @@ class _Side:
 
     def _flattened(self, tree: Mapping[str, object], spell: Callable[[object], str]) -> Iterator[tuple[str, object]]:
         """The tensors and arrays under their dotted names. Step counts, arguments and the like are skipped."""
-        stack: list[tuple[str | None, object, int]] = [(None, ao.with_plain_names(tree), 0)]
+        import torch
+
+        tree = ao.with_plain_names(tree)
+        if spell is str and all(isinstance(value, torch.Tensor) for value in tree.values()):  # a plain state dict
+            yield from zip(map(str, tree), tree.values(), strict=True)
+            return
+        stack: list[tuple[str | None, object, int]] = [(None, tree, 0)]
         while stack:
             name, value, depth = stack.pop()
             if is_module(value):
@@ -203,10 +268,14 @@ class _Side:
                     )
 
 
-def _compare(name: str, old: _Side, new: _Side) -> DiffRow:
+def _compare(name: str, old: _Side, new: _Side, tolerance: float) -> DiffRow:
     before = old.tensors[name]
     after = new.tensors[name]
     description = (before.shape, after.shape, before.dtype, after.dtype)
+    if before.dtype == after.dtype and (small := old.whole_if_small(name)) is not None:
+        other = new.whole_if_small(name)
+        if other is not None and small.equal(other):
+            return DiffRow(name, "unchanged", *description, 0.0, 0.0)
     has_same_rows = len(before.shape) == len(after.shape) and before.shape[1:] == after.shape[1:]
     if not has_same_rows or (before.shape != after.shape and 0 in (before.size, after.size)):
         return DiffRow(name, "reshaped", *description)
@@ -216,7 +285,7 @@ def _compare(name: str, old: _Side, new: _Side) -> DiffRow:
         difference = Difference(largest=0.0, relative=0.0, is_changed=False)
     else:
         difference = measure(paired(old.pieces(name), new.pieces(name)))
-    status: Status = "changed" if difference.is_changed else "unchanged"
+    status: Status = "changed" if difference.is_changed and not difference.largest <= tolerance else "unchanged"
     if before.shape != after.shape:
         status = "reshaped"
     return DiffRow(name, status, *description, difference.largest, difference.relative)

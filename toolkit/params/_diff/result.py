@@ -7,7 +7,7 @@ from typing import Literal
 
 from toolkit._base.results import Result, TabularResult
 from toolkit._base.text import Table
-from toolkit._names.patterns import fold_with_members, is_index
+from toolkit._names.patterns import fold_with_members
 
 Status = Literal["changed", "reshaped", "added", "removed", "unchanged"]
 _STATUSES: tuple[Status, ...] = ("changed", "reshaped", "added", "removed", "unchanged")
@@ -43,6 +43,8 @@ class ParameterDiff(TabularResult):
     """What `compare_parameters` found. A name is either changed, unchanged, added, removed or reshaped."""
 
     rows: tuple[DiffRow, ...]
+    notes: tuple[str, ...] = ()
+    """The prefixes that were ignored, and the entries of a training checkpoint that were left out."""
 
     @property
     def changed(self) -> tuple[str, ...]:
@@ -83,8 +85,9 @@ class ParameterDiff(TabularResult):
         summary = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count) or "no tensors"
         if self.converted:
             summary += f"; {len(self.converted):,} in another dtype"
+        notes = [f"note: {note}" for note in self.notes]
         if self.same:
-            return Table([], [], "", above=[f"the same: {summary}"])
+            return Table([], [], "", above=[*notes, f"the same: {summary}"])
 
         groups: dict[tuple[Status, str], dict[str, DiffRow]] = defaultdict(dict)
         for row in sorted(self.rows, key=lambda row: (_STATUSES.index(row.status), not row.is_converted)):
@@ -96,26 +99,7 @@ class ParameterDiff(TabularResult):
                 relative = _worst([rows[name].relative_difference for name in names])
                 lines.append([status, pattern, f"{len(names):,}", largest, relative, detail])
         header = ["", "name", "tensors", "largest", "relative", ""]
-        return Table(header, lines, "<<>>><", below=[summary, *self._hint()])
-
-    def _hint(self) -> list[str]:
-        """The commonest reason why a checkpoint does not load: every name has gained or lost a prefix."""
-        if len(self.added) + len(self.removed) < len(self.rows):
-            return []
-        for longer, shorter, side in (self.added, self.removed, "second"), (self.removed, self.added, "first"):
-            prefix = _extra_prefix(longer[0], shorter) if longer else None
-            if prefix is not None:
-                return [f"No name is in both, but in the {side} they start with {prefix}."]
-        return []
-
-
-def _extra_prefix(name: str, others: tuple[str, ...]) -> str | None:
-    """The first parts of `name`, without which it is one of `others`. A layer's index is no such prefix."""
-    parts = name.split(".")
-    for count in range(1, len(parts)):
-        if ".".join(parts[count:]) in others and not any(map(is_index, parts[:count])):
-            return ".".join(parts[:count])
-    return None
+        return Table(header, lines, "<<>>><", below=[*notes, summary])
 
 
 def _detail(row: DiffRow) -> str:

@@ -1,0 +1,255 @@
+"""`compare_outputs`, against bugs that the tests put in known places, and against pairs that are one function."""
+
+import copy
+import dataclasses
+import json
+import random
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+
+from tests.support.models import tiny_llama
+from toolkit.checks import compare_outputs
+from toolkit.checks._outputs.sketch import sketch_of
+from toolkit.errors import UnsupportedModelError
+
+IDS = torch.randint(3, 100, (2, 16), generator=torch.Generator().manual_seed(0))
+X = torch.randn(2, 12, 32, generator=torch.Generator().manual_seed(0))
+
+
+def language_model(kind, **settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=100, initializer_range=0.2, **sizes | settings)
+    return transformers.AutoModelForCausalLM.from_config(config), IDS
+
+
+def convnet():
+    def stage(width):
+        return nn.Sequential(nn.Conv2d(width, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+
+    return nn.Sequential(stage(3), stage(8), nn.Flatten(), nn.Dropout(), nn.Linear(128, 20)), torch.randn(4, 3, 8, 8)
+
+
+FAMILIES = {
+    "qwen2": lambda: language_model("qwen2", num_key_value_heads=2),
+    "neox": lambda: language_model("gpt_neox"),
+    "mixtral": lambda: language_model("mixtral", num_key_value_heads=2, num_local_experts=8),
+    "convnet": convnet,
+    "encoder": lambda: (nn.Sequential(*(Block(fused=False) for _ in range(3))), X),
+}
+
+
+class Block(nn.Module):
+    """Attention and an MLP, with separate projections, or with one whose heads are interleaved."""
+
+    def __init__(self, fused):
+        super().__init__()
+        self.norm = nn.LayerNorm(32)
+        self.projections = nn.ModuleList([nn.Linear(32, 96)] if fused else [nn.Linear(32, 32) for _ in "qkv"])
+        self.out, self.mlp = nn.Linear(32, 32), nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+    def forward(self, x):
+        normed = self.norm(x)
+        heads = torch.cat([layer(normed).unflatten(-1, (4, -1)) for layer in self.projections], -1).transpose(1, 2)
+        x = x + self.out(F.scaled_dot_product_attention(*heads.chunk(3, -1)).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def fused_port(model):
+    """The same function under other names."""
+    port = nn.Sequential(nn.Identity(), *copy.deepcopy(model))
+    for block in port[1:]:
+        fused = nn.Linear(32, 96)
+        for name, value in fused.named_parameters():
+            value.data = torch.cat([getattr(p, name).unflatten(0, (4, 8)) for p in block.projections], 1).flatten(0, 1)
+        block.projections = nn.ModuleList([fused])
+    return port
+
+
+class Function(nn.Module):
+    def __init__(self, function, inner=None):
+        super().__init__()
+        self.function, self.inner = function, inner or nn.Identity()
+
+    def forward(self, *args, **kwargs):
+        return self.function(self.inner(*args, **kwargs))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bug_at_any_depth_is_named(family):
+    model, inputs = FAMILIES[family]()
+    layers = [name for name, module in model.named_modules() if type(module) in (nn.Linear, nn.Conv2d, nn.LayerNorm)]
+    draw = random.Random(family)
+    for dtype, size in (torch.float32, 1e-3), (torch.float32, 1), (torch.bfloat16, 3):
+        faulty, name = copy.deepcopy(model), draw.choice(layers)
+        weight = faulty.get_submodule(name).weight.data
+        weight += size * weight.abs().mean() * torch.randn_like(weight)
+        assert compare_outputs(model, Function(lambda output: output, faulty.to(dtype)), inputs).module == name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_another_dtype_is_no_difference(family):
+    model, inputs = FAMILIES[family]()
+    assert compare_outputs(copy.deepcopy(model).half(), model, inputs).same
+    diff = compare_outputs(model, copy.deepcopy(model).bfloat16(), inputs, gradients=True)
+    assert diff.same, diff
+
+
+def test_the_figures_agree_with_the_real_ones():
+    model = tiny_llama()
+    rounded = copy.deepcopy(model).bfloat16()
+    exact = model(IDS).logits
+    error = ((rounded(IDS).logits - exact).norm() / exact.norm()).item()
+    (row,) = compare_outputs(model, rounded, IDS).outputs
+    assert row.error == pytest.approx(error, rel=0.2)
+    assert error < row.rounding < 3 * error
+
+
+def test_eager_attention_is_sdpa():
+    inputs = {"input_ids": IDS, "attention_mask": (torch.arange(16) < torch.tensor([[16], [9]])).long(), "labels": IDS}
+    assert compare_outputs(tiny_llama(), tiny_llama(attn_implementation="eager"), inputs, gradients=True).same
+
+
+def test_a_port_with_fused_projections():
+    model, _ = FAMILIES["encoder"]()
+    port = fused_port(model)
+    assert compare_outputs(model, port, X).same
+    port[2].projections[0].bias.data[16:24] = port[2].projections[0].bias.data[40:48] = 0  # of the values
+    diff = compare_outputs(model, port, X)
+    assert (diff.module, "bias" in diff.symptoms[0]) == ("1.projections.2", True)
+    assert compare_outputs(port, model, X).module == "2.projections.0"
+
+
+def test_a_difference_that_cancels_out_is_not_blamed():
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32))
+    other = copy.deepcopy(model)
+    other[0].weight.data *= 4
+    other[0].bias.data *= 4
+    other[2].weight.data /= 4
+    assert compare_outputs(model, other, X).same
+    other[3].eps = 1e-4
+    diff = compare_outputs(model, other, X)
+    assert (diff.module, diff.symptoms[-1]) == ("3", "eps is 1e-05 in the first model and 0.0001 in the second")
+
+
+def test_a_merge_in_bfloat16_that_loses_the_adapter():
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=1e-3)
+    tuned = peft.get_peft_model(tiny_llama().bfloat16().float(), config)
+    assert compare_outputs(tuned, copy.deepcopy(tuned).merge_and_unload(), IDS).same
+    merged = copy.deepcopy(tuned).merge_and_unload().bfloat16().float()
+    assert compare_outputs(tuned, merged, IDS).module == "base_model.model.model.layers.0.self_attn.v_proj"
+
+
+LATE = (torch.arange(12) >= 5)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("bug", "words"),
+    [
+        (lambda x: x * 0.125, "the second is 0.125 times the first"),
+        (lambda x: x * 1.0002, "the second is 1.0002 times the first"),
+        (lambda x: x + torch.linspace(0, 1, 32), "missing or wrong bias"),
+        (lambda x: x.roll(3, -1), "the same features in another order"),
+        (lambda x: x.transpose(1, 2).reshape(x.shape), "a transposition or a permutation"),
+        (lambda x: x.transpose(1, 2), "a transposition: "),
+        (lambda x: x[..., :8], "the shapes are [2, 12, 32] and [2, 12, 8]"),
+        (lambda x: x + LATE * x.sin(), "from position 5 on"),
+        (lambda x: x.log(), "NaN in the second model only"),
+    ],
+)
+def test_what_it_looks_like(bug, words):
+    layer = nn.Linear(32, 32)
+    diff = compare_outputs(nn.Sequential(layer, Function(torch.clone)), nn.Sequential(layer, Function(bug)), X)
+    assert (diff.module, words in str(diff)) == ("1", True), diff
+
+
+def test_only_padded_positions():
+    mask = torch.arange(16) < torch.tensor([[16], [9]])
+    zeroed = Function(lambda output: output.logits * mask[..., None], tiny_llama())
+    diff = compare_outputs(tiny_llama(), zeroed, {"input_ids": IDS, "attention_mask": mask})
+    assert diff.symptoms == ("only padded positions differ",)
+
+
+class HalvedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient / 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "module", "words"),
+    [
+        (HalvedGradient.apply, "model.layers.1.input_layernorm", "0.5 times"),
+        (torch.detach, "model.layers.1", "no gradient"),
+    ],
+)
+def test_a_wrong_backward_pass(kernel, module, words):
+    model, other = tiny_llama().requires_grad_(False), tiny_llama()
+    other.model.layers[1].input_layernorm = Function(kernel, other.model.layers[1].input_layernorm)
+    assert compare_outputs(model, other, IDS).same
+    diff = compare_outputs(model, other, IDS, gradients=True)
+    assert (diff.module, words in diff.symptoms[0]) == (module, True), diff
+    assert all(parameter.grad is None for parameter in other.parameters())
+
+
+def test_outputs_of_other_types():
+    result = dataclasses.make_dataclass("Result", ["extra", "scores"])
+    model = tiny_llama()
+    for convert in (lambda out: out.logits.flatten(0, 1)), (lambda out: result(torch.ones(3), [out.logits])):
+        assert compare_outputs(model, Function(convert, model), IDS).same
+    assert "only the first model has" in str(compare_outputs(Function(convert, model), model, IDS))
+    pair, swapped = Function(lambda x: (x.sin(), x.cos())), Function(lambda x: (x.cos(), x.sin()))
+    assert not compare_outputs(pair, swapped, X).same
+    assert not compare_outputs(Function(lambda x: x.argmax(-1)), Function(lambda x: x.argmin(-1)), X).same
+
+
+def test_names_are_those_of_the_wrapped_model():
+    model, other = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(32, 32)) for _ in range(2))
+    inputs = X.clone()
+    assert compare_outputs(nn.DataParallel(torch.compile(model)), other, inputs).module == "module._orig_mod.1"
+    assert torch.equal(inputs, X)
+
+
+def test_a_kernel_that_works_in_a_lower_precision_inside():
+    first, second = Function(F.gelu), Function(lambda x: F.gelu(x.bfloat16()).float())
+    assert compare_outputs(first, second, X).same
+
+
+def test_a_sketch_is_small_and_misses_no_element():
+    values = torch.randn(50_000, 64)
+    sketch = sketch_of(values)
+    assert sketch.projections.nbytes + sketch.squares.nbytes + sketch.sample.nbytes < 2**17
+    values[31_234, 7] += 1
+    assert sketch.distance(sketch_of(values)) > 1e-4
+
+
+def test_the_result_is_data_a_table_and_a_plot():
+    model, other = tiny_llama(num_hidden_layers=4), tiny_llama(num_hidden_layers=4)
+    other.model.layers[3].mlp.act_fn = nn.GELU()
+    diff = compare_outputs(model, other, IDS)
+    assert json.loads(json.dumps(diff.to_dict()))["module"] == "model.layers.3.mlp.act_fn"
+    assert "model.layers.[0-3].mlp.gate_proj" in str(diff)
+    assert len(str(diff).splitlines()) < 14
+    assert len(diff.plot().axes[0].lines[1].get_ydata()) == len(diff.rows)
+
+
+def test_what_cannot_be_compared():
+    with pytest.raises(TypeError, match="second is a builtin_function_or_method"):
+        compare_outputs(nn.ReLU(), torch.relu, X)
+    with pytest.raises(TypeError, match="first returns no tensor"):
+        compare_outputs(Function(str), nn.ReLU(), X)
+    with pytest.raises(UnsupportedModelError, match="meta device"):
+        compare_outputs(nn.Linear(32, 2, device="meta"), nn.ReLU(), X)

@@ -1,0 +1,82 @@
+"""Telling the module that makes a difference from those that inherit it."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from toolkit.checks._outputs.pairing import DIFFERS, Pair
+from toolkit.checks._outputs.recording import Activation, Gradient
+from toolkit.checks._outputs.sketch import Sketch
+
+_AGREES = 1.5  # times the rounding. Between this and `DIFFERS`, a difference may be on its way, diluted by a residual.
+_DOUBTFUL, _CLEAR, _BEYOND_DOUBT = 2.0, 8.0, 300.0
+GRADIENT_DIFFERS = 8.0  # hundreds are tested, some of them small
+
+
+def is_borderline(outputs: Iterable[Pair]) -> bool:
+    return _AGREES < max(pair.ratio for pair in outputs) < _BEYOND_DOUBT
+
+
+def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) -> Pair | None:
+    """The earliest difference that reaches an output, or None if the outputs are the same.
+
+    The search goes back from the outputs, and stops wherever the models agree. So a difference that cancels out, such
+    as a scale that has moved from one module into the next, is not blamed.
+    """
+    suspects = [pair for pair in outputs if pair.ratio > _AGREES]
+    reached = {pair.first for pair in suspects}
+    found, stack = list(suspects), list(reached)
+    while stack:
+        for parent in stack.pop().parents - reached:
+            reached.add(parent)
+            if parent not in pairs or pairs[parent].ratio > _AGREES:
+                stack.append(parent)
+                found += [pairs[parent]] if parent in pairs else []
+    # An output just above its rounding is a difference only if something on the way to it is clearly wrong.
+    is_clear = any(pair.ratio > _CLEAR and pair.first.places[0] == pair.second.places[0] for pair in found)
+    if not any(pair.ratio > (_DOUBTFUL if is_clear else DIFFERS) for pair in suspects):
+        return None
+    return min((pair for pair in found if pair.ratio > DIFFERS), key=lambda pair: pair.first.index)
+
+
+class GradientPair(NamedTuple):
+    first: Gradient
+    second: Gradient
+    error: float
+
+    @property
+    def rounding(self) -> float:
+        return max(self.first.rounding, self.second.rounding)
+
+    @property
+    def ratio(self) -> float:
+        return self.error / (self.rounding or 1e-300)
+
+
+def pair_gradients(pairs: Iterable[Pair]) -> list[GradientPair]:
+    """The gradients of equal tensors, at calls with equal outputs, in the order of the backward pass."""
+
+    found = []
+    for pair in pairs:
+        for one in pair.first.gradients if pair.ratio <= DIFFERS and pair.features is None else ():
+            options = [
+                GradientPair(one, other, _gradient_error(one.sketch, other.sketch))
+                for other in pair.second.gradients
+                if one.is_leaf == other.is_leaf and one.of.distance(other.of) <= DIFFERS * pair.rounding
+            ]
+            found += [min(options, key=lambda option: option.error)] if options else []
+    found = [pair for pair in found if pair.first.sketch or pair.second.sketch]
+    return sorted(found, key=lambda pair: pair.first.order or pair.second.order)
+
+
+def _gradient_error(first: Sketch | None, second: Sketch | None) -> float:
+    """Relative to the larger, since a gradient that should be zero, as a key bias's, is all rounding in both."""
+    if first and second:
+        return min(first.distance(second), second.distance(first))
+    lone = first or second
+    return float(lone is not None and lone.squares.any())
+
+
+def first_gradient_difference(pairs: list[GradientPair]) -> GradientPair | None:
+    """Only the gradients of parameters and inputs decide. The others show where the difference began."""
+    differing = [pair for pair in pairs if pair.ratio > GRADIENT_DIFFERS]
+    return differing[0] if any(pair.first.is_leaf for pair in differing) else None

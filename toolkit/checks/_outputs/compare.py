@@ -1,0 +1,144 @@
+"""`compare_outputs`. This file imports no torch until it is called."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from toolkit._base.imports import is_module
+from toolkit._base.text import abridge
+from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
+from toolkit.errors import UnsupportedModelError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch.nn import Module
+
+    from toolkit.checks._outputs.blame import GradientPair
+    from toolkit.checks._outputs.pairing import Pair
+    from toolkit.checks._outputs.recording import Recording
+
+
+def compare_outputs(first: Module, second: Module, inputs: object, *, gradients: bool = False) -> OutputDiff:
+    """Whether two models compute the same up to rounding, and if not, in which module they part.
+
+    >>> import copy, torch
+    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 8))
+    >>> compare_outputs(model, copy.deepcopy(model).bfloat16(), torch.randn(16, 8)).same
+    True
+    >>> port = torch.nn.Sequential(model[0], torch.nn.GELU("tanh"), model[2])
+    >>> compare_outputs(model, port, torch.randn(16, 8)).module
+    '1'
+
+    Modules are paired by what they compute, so the two may differ in names, structure, dtype, device and output type.
+    Copies of them run in eval mode: neither model nor the inputs change.
+
+    Args:
+        first: The reference. Modules are reported by their names in it.
+        second: The port, the merge or the conversion.
+        inputs: One argument, a tuple of arguments, or a mapping of keywords. Tensors are moved to each model's device,
+            and floating ones are cast to its dtype.
+        gradients: Whether to compare the backward pass too.
+
+    Raises:
+        TypeError: A model is no module, or returns no tensor.
+        UnsupportedModelError: A model's weights are sharded, offloaded or on the meta device.
+    """
+    from toolkit.checks._outputs import blame, symptoms
+    from toolkit.checks._outputs.pairing import pair_activations, pair_outputs
+    from toolkit.checks._outputs.recording import measure_rounding, record
+
+    epsilon = max(_checked_epsilon(first, "first"), _checked_epsilon(second, "second"))
+    ours = record(first, inputs, gradients, ([], epsilon))
+    theirs = record(second, inputs, gradients, (ours.choices, epsilon))
+    for side, recording in {"first": ours, "second": theirs}.items():
+        if not recording.outputs:
+            raise TypeError(f"{side} returns no tensor; expected one, or a tuple, mapping or dataclass that has some")
+    outputs = pair_outputs(ours, theirs)
+    # The coarser model's rounding settles nearly every case, and saves a pass.
+    for recording, model in sorted([(ours, first), (theirs, second)], key=lambda side: -side[0].epsilon):
+        measure_rounding(recording, model, inputs, gradients)
+        if not gradients and not blame.is_borderline(outputs.values()):
+            break
+    pairs = pair_activations(ours, theirs) | {pair.first: pair for pair in outputs.values()}
+    culprit = blame.first_difference(outputs.values(), pairs)
+    rows = [_row(pairs[one], culprit) for one in ours.activations if one in pairs]
+    notes = list(_unchecked(ours, theirs, outputs))
+    module = None
+    looks: list[str] = []
+    if culprit is not None:
+        one, other = culprit.first, culprit.second
+        module = one.module
+        looks += symptoms.symptoms_of_values(one.sketch, other.sketch, culprit.features, culprit.rounding, inputs)
+        if culprit.features is None:
+            looks += symptoms.symptoms_of_modules(first.get_submodule(module), second.get_submodule(other.module))
+        notes += ["the gradients were not compared, since the forward passes differ"] if gradients else []
+    elif gradients:
+        backward = blame.pair_gradients(pairs.values())
+        wrong = blame.first_gradient_difference(backward)
+        rows += [_gradient_row(pair, wrong) for pair in backward]
+        notes += _unchecked_gradients(ours, backward)
+        if wrong is not None:
+            module, sketch, other_sketch = wrong.first.module, wrong.first.sketch, wrong.second.sketch
+            if sketch and other_sketch:
+                looks += symptoms.symptoms_of_values(sketch, other_sketch, None, wrong.rounding, inputs)
+            else:
+                looks.append(f"no gradient arrives in the {'second' if sketch else 'first'} model")
+    output_rows = tuple(_row(pair, None, key or "result") for key, pair in outputs.items())
+    return OutputDiff(module, tuple(looks), output_rows, tuple(rows), tuple(notes))
+
+
+def _checked_epsilon(model: Module, side: str) -> float:
+    """That of the model's coarsest weights."""
+    import torch
+
+    from toolkit._backends.loading import holds_weights_elsewhere
+    from toolkit._base.imports import is_dtensor
+
+    if not is_module(model):
+        raise TypeError(f"{side} is a {type(model).__name__}; expected a torch module. Wrap a function in one")
+    weights = list(model.parameters())
+    if holds_weights_elsewhere(model) or any(weight.is_meta or is_dtensor(weight) for weight in weights):
+        raise UnsupportedModelError(
+            f"{side} has weights that are sharded, offloaded or on the meta device. Load it whole, in one process"
+        )
+    dtypes = {weight.dtype for weight in weights if weight.is_floating_point() and weight.element_size() > 1}
+    dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    return max(torch.finfo(dtype).eps for dtype in dtypes or {torch.float32})
+
+
+def _row(pair: Pair, culprit: Pair | None, tensor: str | None = None) -> OutputRow:
+    from toolkit.checks._outputs.pairing import DIFFERS
+
+    (module, side, _), (counterpart, _, _) = (one.places[-1 if tensor else 0] for one in (pair.first, pair.second))
+    status: Status = "first" if pair is culprit else "differs" if pair.ratio > DIFFERS else "same"
+    return OutputRow(module, tensor or side, counterpart, pair.error, pair.rounding, status)
+
+
+def _gradient_row(pair: GradientPair, culprit: GradientPair | None) -> OutputRow:
+    from toolkit.checks._outputs.blame import GRADIENT_DIFFERS
+
+    status: Status = "first" if pair is culprit else "differs" if pair.ratio > GRADIENT_DIFFERS else "same"
+    (module, label), (counterpart, _) = pair.first.place, pair.second.place
+    return OutputRow(module, f"gradient of {label}", counterpart, pair.error, pair.rounding, status)
+
+
+def _unchecked(ours: Recording, theirs: Recording, outputs: dict[str, Pair]) -> Iterator[str]:
+    compared = set(itertools.chain.from_iterable((pair.first, pair.second) for pair in outputs.values()))
+    for side, recording in {"first": ours, "second": theirs}.items():
+        if alone := [key for key, output in recording.outputs.items() if output not in compared]:
+            yield f"outputs that only the {side} model has were not compared: {abridge(alone, 4)}"
+    for key, pair in outputs.items():
+        if not (pair.first.sketch.is_finite or pair.second.sketch.is_finite):
+            yield f"both models have NaN in {key or 'their result'}"
+        elif pair.rounding > 0.1:
+            yield f"rounding alone moves {key or 'the result'} by {pair.rounding:.0%}, and can hide a bug. Try float32"
+
+
+def _unchecked_gradients(ours: Recording, compared: list[GradientPair]) -> Iterator[str]:
+    leaves = {one for activation in ours.activations for one in activation.gradients if one.is_leaf and one.sketch}
+    if not leaves:
+        yield "no gradient was compared: no output of the first model depends on a parameter or a floating input"
+    elif alone := leaves - {pair.first for pair in compared}:
+        yield f"{len(alone):,} of {len(leaves):,} gradients were not compared: the second model has no equal tensor"

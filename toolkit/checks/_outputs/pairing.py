@@ -1,0 +1,147 @@
+"""Finding, for each activation of the first model, the one that stands for it in the second.
+
+Values decide: an activation that the second model also computes, anywhere, agrees. The rest are paired by weaker
+evidence, in this order: the same name; being each other's nearest; being computed from activations that are paired.
+The last also finds a projection inside a fused one. What has no counterpart stays unpaired, and is never blamed.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from toolkit._names.matching import splits, without_wrappers
+from toolkit.checks._outputs.recording import Activation, Place, Recording
+from toolkit.checks._outputs.sketch import Array, matched_features, relative_error
+
+DIFFERS = 3.0  # times the rounding. Correct pairs measure about 1.
+_RELATED = 0.5  # a relative error. Unrelated tensors are at 1.4.
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    first: Activation
+    second: Activation
+    error: float
+    features: tuple[Array, Array] | None = None  # samples of what they share, if one is fused with more
+
+    @property
+    def rounding(self) -> float:
+        return max(self.first.rounding, self.second.rounding)
+
+    @property
+    def ratio(self) -> float:
+        return self.error / (self.rounding or 1e-300)
+
+
+def pair_of(first: Activation, second: Activation) -> Pair:
+    return Pair(first, second, first.sketch.distance(second.sketch))
+
+
+def pair_outputs(first: Recording, second: Recording) -> dict[str, Pair]:
+    """By key where both have it, and otherwise by shape and values. If nothing fits, the first of each."""
+    is_same_type = first.outputs.keys() == second.outputs.keys()  # then the order of a tuple matters too
+    keyed = [key for key in first.outputs if key in second.outputs and (is_same_type or not key[:1].isdigit())]
+    pairs = {key: pair_of(first.outputs[key], second.outputs[key]) for key in keyed}
+    options = [
+        (key, pair_of(one, other))
+        for key, one in first.outputs.items()
+        for other_key, other in second.outputs.items()
+        if key not in keyed and other_key not in keyed and math.prod(one.sketch.shape) == math.prod(other.sketch.shape)
+    ]
+    for key, pair in sorted(options, key=lambda option: option[1].error):
+        if key not in pairs and all(pair.second is not other.second for other in pairs.values()):
+            pairs[key] = pair
+    key = next(iter(first.outputs))
+    return pairs or {key: pair_of(first.outputs[key], next(iter(second.outputs.values())))}
+
+
+def pair_activations(first: Recording, second: Recording) -> dict[Activation, Pair]:
+    nearest = list(_nearest(first.activations, second.activations))
+    named = dict(_namesakes(first, second))
+    pairs = {pair.first: pair for pair, _ in nearest if pair.ratio <= DIFFERS}
+    for one, pair in named.items():  # where several agree, the name breaks the tie
+        if one in pairs and pair.error <= 1.5 * pairs[one].error:
+            pairs[one] = pair
+    taken = {pair.second for pair in pairs.values()}
+
+    def offer(pair: Pair) -> None:
+        if pair.first not in pairs:
+            pairs[pair.first] = pair
+            taken.add(pair.second)
+
+    for pair in named.values():
+        if pair.second not in taken or pair.error < _RELATED or pair.first.places[0] == pair.second.places[0]:
+            offer(pair)
+    for pair, is_mutual in nearest:
+        if is_mutual and pair.error < _RELATED and pair.second not in taken:
+            offer(pair)
+    children = defaultdict(list)
+    for activation in second.activations:
+        for parent in activation.parents:
+            children[parent].append(activation)
+    for one in (activation for activation in first.activations if activation not in pairs):
+        cousins = {child for parent in one.parents if parent in pairs for child in children[pairs[parent].second]}
+        others = sorted(cousins, key=lambda other: other.index)
+        if fused := list(_fused(one, others)):
+            offer(max(fused, key=lambda pair: pair.ratio))
+        elif alike := [other for other in others if other not in taken and other.sketch.layout == one.sketch.layout]:
+            offer(min((pair_of(one, other) for other in alike), key=lambda pair: pair.error))
+    return pairs
+
+
+def _nearest(firsts: list[Activation], seconds: list[Activation]) -> Iterator[tuple[Pair, bool]]:
+    """Each activation with the nearest of its shape, and whether that one has none nearer."""
+    groups: dict[tuple[int, int], tuple[list[Activation], list[Activation]]] = defaultdict(lambda: ([], []))
+    for side, activations in enumerate((firsts, seconds)):
+        for activation in activations:
+            groups[activation.sketch.layout][side].append(activation)
+    for ones, others in filter(all, groups.values()):
+        step = max(1, ones[0].sketch.projections.size // 512) | 1
+        points = np.array([activation.sketch.projections.ravel()[::step] for activation in ones + others], float)
+        points /= np.abs(points).mean(0) + 1e-300
+        left, right = points[: len(ones)], points[len(ones) :]
+        distances = np.square(left).sum(1)[:, None] + np.square(right).sum(1) - 2 * left @ right.T
+        backwards = distances.argmin(0)
+        for index, best in enumerate(distances.argmin(1)):
+            yield pair_of(ones[index], others[best]), backwards[best] == index
+
+
+def _namesakes(first: Recording, second: Recording) -> Iterator[tuple[Activation, Pair]]:
+    """Activations at the same place, apart from the prefix that makes the most names agree."""
+    ours, theirs = (
+        {place: one for one in recording.activations for place in one.places} for recording in (first, second)
+    )
+    starts, other_starts = _by_ending(ours), _by_ending(theirs)
+    votes = Counter(
+        (start, other)
+        for ending, found in starts.items()
+        if len(found) == 1
+        for start in found
+        for other in other_starts.get(ending, [])[:2]
+    )
+    start, other_start = max(votes, key=lambda pair: (votes[pair], -len("".join(pair))), default=("", ""))
+    renamed = {(start + name.removeprefix(other_start), *rest): one for (name, *rest), one in theirs.items()}
+    for one in first.activations:
+        candidates = (pair_of(one, renamed[place]) for place in one.places if place in renamed)
+        if pair := next((pair for pair in candidates if pair.error < math.inf), None):
+            yield one, pair
+
+
+def _by_ending(places: Iterable[Place]) -> dict[str, list[str]]:
+    starts = defaultdict(list)
+    for name in dict.fromkeys(place[0] for place in places):
+        for start, ending in splits(name):
+            starts[without_wrappers(ending)].append(start)
+    return starts
+
+
+def _fused(one: Activation, others: list[Activation]) -> Iterator[Pair]:
+    for other in others:
+        is_part = one.sketch.layout[1] < other.sketch.layout[1]
+        part, whole = (one, other) if is_part else (other, one)
+        if one.sketch.layout != other.sketch.layout and (found := matched_features(part.sketch, whole.sketch)):
+            ours, theirs = found if is_part else found[::-1]
+            yield Pair(one, other, relative_error(ours, theirs), (ours, theirs))

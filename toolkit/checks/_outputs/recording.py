@@ -1,0 +1,294 @@
+"""One pass of a model in a sandbox, kept as a graph of sketches.
+
+Hooks sketch each tensor that enters or leaves a module, once. The sandbox sees every operator, and so knows from which
+earlier activations each was computed, whatever code lies between the modules.
+"""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from toolkit._backends.torch.dispatch import (
+    Args,
+    Kwargs,
+    Operator,
+    is_wrapper_subclass,
+    map_tensors,
+    modes_suspended,
+    schema_of,
+    tensors_in,
+    tree_map_only,
+)
+from toolkit._backends.torch.nn import storage_id
+from toolkit._tracing.isolation.sandbox import Sandbox
+from toolkit.checks._outputs.rounding import Jitter, epsilon_of, is_rounded, with_ties_broken_as
+from toolkit.checks._outputs.sketch import Sketch, sketch_of
+
+Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
+
+
+@dataclass(eq=False)
+class Gradient:
+    """The gradient of one input, output or parameter of a module's call."""
+
+    module: str  # whose backward pass made it
+    place: tuple[str, str]  # a module, and "input", "output" or a parameter's name
+    of: Sketch
+    is_leaf: bool
+    sketch: Sketch | None = None
+    order: int = 0
+    rounding: float = 0.0
+
+
+@dataclass(eq=False)
+class Activation:
+    index: int
+    module: str  # whose code made it
+    places: list[Place]  # where it was seen, the first place first
+    parents: frozenset["Activation"] = field(repr=False)
+    sketch: Sketch
+    rounding: float  # the relative error that is to be expected here
+    gradients: list[Gradient] = field(default_factory=list)
+
+
+@dataclass
+class Recording:
+    activations: list[Activation] = field(default_factory=list)
+    outputs: dict[str, Activation] = field(default_factory=dict)
+    choices: list[Tensor] = field(default_factory=list)  # the indices that each `topk` gave
+    epsilon: float = 0.0  # of its coarsest weight or operator
+
+
+def record(model: Module, inputs: object, gradients: bool, ties: tuple[list[Tensor], float]) -> Recording:
+    """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them."""
+    return _Recorder(model, gradients, ties, None).run_on(inputs)
+
+
+def measure_rounding(recording: Recording, model: Module, inputs: object, gradients: bool) -> None:
+    """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
+    again = _Recorder(model, gradients, (recording.choices, recording.epsilon), Jitter()).run_on(inputs)
+    twins = {place: activation for activation in again.activations for place in activation.places}
+    for activation in recording.activations:
+        twin = twins.get(activation.places[0])
+        is_measured = twin is not None and twin.sketch.layout == activation.sketch.layout
+        if twin is not None and is_measured:
+            activation.rounding = max(activation.rounding, activation.sketch.distance(twin.sketch))
+            for gradient, other in zip(activation.gradients, twin.gradients, strict=False):
+                drift = gradient.sketch.distance(other.sketch) if gradient.sketch and other.sketch else 0
+                gradient.rounding = max(gradient.rounding, activation.rounding, drift)
+        if not is_measured or activation.sketch.sample.size < 16:  # a few numbers, such as a loss, may agree by luck
+            activation.rounding = max(activation.rounding, *(parent.rounding for parent in activation.parents), 0)
+
+
+class _Recorder(Sandbox):
+    def __init__(self, model: Module, gradients: bool, ties: tuple[list[Tensor], float], jitter: Jitter | None) -> None:
+        super().__init__(lone_draw=None)
+        self._model, self._gradients, self._jitter = model, gradients, jitter
+        self._earlier_choices, self._tie_epsilon = iter(ties[0]), ties[1]
+        self._recording = Recording()
+        self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
+        self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
+        self._calls: list[tuple[str, list[Gradient]]] = []  # the modules that are running
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._watched: set[int] = set()  # parameters, by id
+        self._arrivals = itertools.count(1)
+        self._epsilon = 0.0  # of the coarsest operator since a module last began or ended
+
+    def run_on(self, inputs: object) -> Recording:
+        self.run(self._pass, self._model, inputs)
+        return self._recording
+
+    def _pass(self, model: Module, inputs: object) -> None:
+        with modes_suspended():
+            names = {self.copy(module): name for name, module in self._model.named_modules()}
+            for module, name in names.items():
+                module.training = False
+                if module is not model and not isinstance(module, torch.jit.ScriptModule):
+                    module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)
+                    module.register_forward_hook(functools.partial(self._leave, name))
+        model.eval()
+        with torch.set_grad_enabled(self._gradients):
+            args, kwargs = _as_arguments(model, inputs)
+            args, kwargs = tree_map_only(Tensor, functools.partial(self._fed, model), (args, kwargs))
+            args, kwargs = self._enter(names[model], model, args, kwargs)
+            outputs = dict(_named_tensors(self._leave(names[model], model, args, model(*args, **kwargs))))
+            with modes_suspended():
+                for key, tensor in outputs.items():
+                    self._recording.outputs[key] = self._note(tensor, names[model], names[model], "output")
+            roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
+            if self._gradients and roots:
+                # A fixed random direction in the main output, and not a loss that only one model may return.
+                root = next((tensor for tensor in roots if tensor.numel() > 1), roots[0])
+                direction = torch.randn(root.numel(), generator=torch.Generator().manual_seed(0), device="cpu")
+                self.backward([(root * direction.to(root).view(root.shape)).sum()])
+
+    def _fed(self, model: Module, tensor: Tensor) -> Tensor:
+        """An input, on the model's device and in its dtype."""
+        weights = itertools.chain(model.parameters(), model.buffers())
+        like = next((weight for weight in weights if weight.is_floating_point() and weight.element_size() > 1), tensor)
+        if not tensor.is_floating_point():
+            return tensor.to(like.device, copy=True)
+        fed = self._disturbed(tensor.detach().to(like, copy=True))
+        return fed.requires_grad_(self._gradients and is_rounded(fed)).clone()
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        """Biases, norms and buffers are rounded too. For a matrix, the jitter of its input has the same effect."""
+        stand_in = super()._stand_in(tensor)
+        if not _is_plain(tensor) or not tensor.is_floating_point():
+            return stand_in
+        self._recording.epsilon = max(self._recording.epsilon, epsilon_of("", tensor))
+        if self._jitter and tensor.ndim == 1 and is_rounded(tensor):
+            stand_in.data = self._jitter(tensor.detach(), epsilon_of("", tensor))
+        return stand_in.requires_grad_(self._gradients and isinstance(tensor, torch.nn.Parameter))
+
+    def _dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        result = super()._dispatch(operator, args, kwargs)
+        schema = schema_of(operator)
+        if schema.is_view or result is NotImplemented:
+            return result
+        if schema.name == "aten.topk":
+            result = self._choose(args[0], args[2] if len(args) > 2 else -1, tensors_in([result])[1])
+        origins: frozenset[Activation] = frozenset()
+        for tensor in () if self._jitter else filter(_is_plain, _tensors(args, kwargs)):
+            origins |= self._origins.get(storage_id(tensor), origins)
+        if schema.name == "aten.empty":  # a kernel that we cannot see may fill it
+            origins = frozenset(self._recording.activations[-3:])
+        for tensor in filter(_is_plain, tensors_in([result])):
+            key = storage_id(tensor)
+            self._origins[key] = origins
+            self._seen.pop(key, None)
+            self._epsilon = max(self._epsilon, epsilon_of(schema.name, tensor))
+        return result
+
+    def _choose(self, scores: Tensor, dim: int, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        if (earlier := next(self._earlier_choices, None)) is not None and scores.is_floating_point():
+            chosen = with_ties_broken_as(earlier, scores, chosen, dim, self._tie_epsilon)
+        self._recording.choices.append(chosen.clone())
+        return super()._dispatch(torch.ops.aten.gather.default, (scores, dim, chosen), {}), chosen  # type: ignore[return-value]
+
+    def _enter(self, name: str, module: Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        caller = self._calls[-1][0] if self._calls else name
+        gradients: list[Gradient] = []
+
+        def noted(tensor: Tensor) -> Tensor:
+            if not (_is_plain(tensor) and (self._recorded(tensor) or is_rounded(tensor))):
+                return tensor
+            sketch = self._note(tensor, caller, name, "input").sketch
+            if tensor.requires_grad and not getattr(module, "inplace", False):
+                tensor = tensor.view_as(tensor)  # whose gradient is only what this module passes back
+                gradients.append(self._watch(tensor, Gradient(name, (name, "input"), sketch, is_leaf=not self._calls)))
+            return tensor
+
+        with modes_suspended():
+            aliased = map_tensors(noted, args, kwargs) if self._gradients else list(map(noted, _tensors(args, kwargs)))
+        self._calls.append((name, gradients))
+        self._epsilon = 0.0
+        return aliased if isinstance(aliased, tuple) else (args, kwargs)
+
+    def _leave(self, name: str, module: Module, args: Args, output: object) -> object:
+        while (call := self._calls.pop())[0] != name:  # a module may have raised, and its caller carried on
+            pass
+        gradients = call[1]
+        with modes_suspended():
+            if isinstance(output, Tensor):
+                output = self._disturbed(output)
+            elif self._jitter and type(output) is tuple:
+                output = tuple(self._disturbed(item) if isinstance(item, Tensor) else item for item in output)
+            for _, tensor in _named_tensors(output):
+                if not tensor.is_floating_point():
+                    continue
+                activation = self._note(tensor, name, name, "output")
+                if tensor.requires_grad and self._calls and len(activation.places) == 1:
+                    gradient = Gradient(self._calls[-1][0], (name, "output"), activation.sketch, is_leaf=False)
+                    gradients.append(self._watch(tensor, gradient))
+                if self._gradients:
+                    activation.gradients += [*gradients, *self._watch_parameters(name, module, activation)]
+                    gradients = []
+        self._recording.epsilon, self._epsilon = max(self._recording.epsilon, self._epsilon), 0.0
+        return output
+
+    def _disturbed(self, tensor: Tensor) -> Tensor:
+        if not (self._jitter and _is_plain(tensor)) or self._recorded(tensor) or not is_rounded(tensor):
+            return tensor
+        disturbed = self._jitter(tensor, max(self._epsilon, epsilon_of("", tensor)))
+        self._allocated.add(storage_id(disturbed))  # the sandbox did not see that, and would copy it on write
+        self._seen.pop(storage_id(disturbed), None)
+        return disturbed
+
+    def _recorded(self, tensor: Tensor) -> Activation | None:
+        return self._seen.get(storage_id(tensor), {}).get(_view_of(tensor))
+
+    def _note(self, tensor: Tensor, maker: str, module: str, side: str) -> Activation:
+        activation = self._recorded(tensor)
+        if activation is None:
+            key, activations = storage_id(tensor), self._recording.activations
+            parents = self._origins.get(key, frozenset())
+            activation = Activation(len(activations), maker, [], parents, sketch_of(tensor), epsilon_of("", tensor) / 3)
+            activations.append(activation)
+            self._seen.setdefault(key, {})[_view_of(tensor)] = activation
+            is_slice = tensor.nbytes < tensor.untyped_storage().nbytes()  # which does not speak for the rest
+            self._origins[key] = frozenset([activation, *(parents if is_slice else ())])
+        activation.places.append((module, side, self._counts[module, side]))
+        self._counts[module, side] += 1
+        return activation
+
+    def _watch_parameters(self, name: str, module: Module, output: Activation) -> Iterator[Gradient]:
+        for label, parameter in module.named_parameters():
+            if parameter.requires_grad and _is_plain(parameter) and id(parameter) not in self._watched:
+                self._watched.add(id(parameter))
+                gradient = Gradient(name, (name, label), sketch_of(parameter), is_leaf=True)
+                if parameter.ndim == 1:  # kernels add up a bias's gradient row by row, in its own dtype
+                    gradient.rounding = epsilon_of("", parameter) * math.sqrt(output.sketch.layout[0]) / 4
+                yield self._watch(parameter, gradient)
+
+    def _watch(self, tensor: Tensor, gradient: Gradient) -> Gradient:
+        def arrive(value: Tensor | None) -> None:
+            if value is not None:
+                with modes_suspended():
+                    gradient.sketch, gradient.order = sketch_of(value.to_dense()), next(self._arrivals)
+
+        tensor.register_hook(arrive)
+        return gradient
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
+    return not (is_special or is_wrapper_subclass(tensor)) and tensor.numel() > 0
+
+
+def _view_of(tensor: Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _tensors(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return tensors_in((*args, *kwargs.values()))
+
+
+def _as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:
+    if not isinstance(inputs, Mapping):
+        return inputs if isinstance(inputs, tuple) else (inputs,), {}
+    if len(inputs) == 1:  # a port may have another name for its only argument
+        try:
+            inspect.signature(model.forward).bind(**inputs)
+        except TypeError:
+            return tuple(inputs.values()), {}
+    return (), dict(inputs)
+
+
+def _named_tensors(output: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        output = {entry.name: getattr(output, entry.name) for entry in dataclasses.fields(output)}
+    if isinstance(output, Tensor) and _is_plain(output):
+        yield name, output
+    elif isinstance(output, Mapping | list | tuple):
+        for key, item in output.items() if isinstance(output, Mapping) else enumerate(output):
+            yield from _named_tensors(item, f"{name}.{key}" if name else str(key))

@@ -1,0 +1,63 @@
+"""What it takes to have a model round differently, and to tell that from computing something else.
+
+A run in float64 would need a second set of weights, and many kernels have none. So the model is run again with the last
+bit of each module's output disturbed, as in Monte Carlo arithmetic. Every later rounding then falls differently too,
+and the two runs drift apart by as much as any two correct implementations would, layer by layer.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_NOISE_ELEMENTS = 2**18
+_TF32_EPSILON = 2.0**-10
+_TIE = 8  # in epsilons of the largest score: how far apart rounding can put two scores that are really equal
+
+
+class Jitter:
+    """Multiplies each element by a random number within half of `epsilon` of 1."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._noise = torch.from_numpy(self._random.random(2 * _NOISE_ELEMENTS, np.float32) * 2 - 1)
+
+    def __call__(self, tensor: Tensor, epsilon: float) -> Tensor:
+        shape = tuple(tensor.shape)
+        while math.prod(shape) > _NOISE_ELEMENTS:  # the noise is broadcast over the leading dimensions
+            shape = shape[1:]
+        start = int(self._random.integers(_NOISE_ELEMENTS))
+        noise = self._noise[start : start + math.prod(shape)].view(shape).to(tensor)
+        return torch.addcmul(tensor, tensor, noise, value=epsilon / 2)
+
+
+def is_rounded(tensor: Tensor) -> bool:
+    """False for whole numbers, such as a mask or positions. They are exact, and code relies on that."""
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return False
+    return not torch.equal(tensor.detach(), tensor.detach().round())
+
+
+def epsilon_of(operator: str, result: Tensor) -> float:
+    """The precision in which an operator worked. On a GPU, float32 may mean TF32, as it does for convolutions."""
+    if result.dtype is torch.float32 and result.is_cuda:
+        is_matmul = operator in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
+        if (is_matmul and torch.backends.cuda.matmul.allow_tf32) or (
+            operator in ("aten.convolution", "aten._cudnn_rnn") and torch.backends.cudnn.allow_tf32
+        ):
+            return _TF32_EPSILON
+    return torch.finfo(result.dtype).eps if result.is_floating_point() else 0.0
+
+
+def with_ties_broken_as(earlier: Tensor, scores: Tensor, chosen: Tensor, dim: int, epsilon: float) -> Tensor:
+    """The indices of a `topk`, but those of an `earlier` run wherever the choice is a matter of rounding.
+
+    A token that goes to another expert comes out quite different, though neither model is wrong.
+    """
+    if earlier.shape != chosen.shape or not chosen.numel() or earlier.max() >= scores.shape[dim]:
+        return chosen
+    earlier = earlier.to(chosen.device)
+    ours, theirs = (scores.gather(dim, indices).sort(dim).values for indices in (chosen, earlier))
+    is_tie = (ours - theirs).abs().amax(dim, True) <= _TIE * epsilon * ours.abs().amax(dim, True)
+    return torch.where(is_tie, earlier, chosen)

@@ -1,0 +1,102 @@
+"""A summary of a tensor that stays small however long the input is, and from which distances can be estimated.
+
+A tensor is read as rows of features, one for each position. A few fixed random projections of every row keep distances
+(Johnson-Lindenstrauss), so that no element goes unseen. A few whole rows are kept too, to tell features apart.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[np.floating]
+
+_MOST_ROWS = 4096  # beyond this, rows are added together
+_SAMPLE_ROWS, _SAMPLE_WIDTH = 16, 2**15
+_MATCHED_FEATURES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    shape: tuple[int, ...]
+    layout: tuple[int, int]  # rows and features
+    projections: Array
+    squares: Array  # the squared norm of each row
+    sample: Array
+    is_finite: bool
+
+    @functools.cached_property
+    def weights(self) -> Array:
+        """Of each row. Without them, the huge activations of a language model's first token would hide all others."""
+        sizes: Array = self.squares + np.sort(self.squares)[len(self.squares) // 2] + self.squares.mean() * 1e-6
+        return 1 / sizes if sizes.all() else np.ones_like(sizes)
+
+    def row_errors(self, other: "Sketch") -> Array:
+        """Each row's share of the squared distance."""
+        errors: Array = np.square(self.projections - other.projections, dtype=float).mean(1) * self.weights
+        return errors / float(self.squares @ self.weights or errors.sum() or 1)
+
+    def distance(self, other: "Sketch") -> float:
+        """The norm of the difference, relative to this tensor's."""
+        return math.sqrt(self.row_errors(other).sum()) if self.layout == other.layout else math.inf
+
+
+def sketch_of(tensor: Tensor) -> Sketch:
+    values = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+    width = next((size for size in reversed(values.shape) if size > 1), 1)
+    rows = values.reshape(-1, width).to(torch.float64 if values.dtype is torch.float64 else torch.float32)
+    norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
+    is_finite = True
+    if not np.isfinite(norms).all():  # NaN, infinities and the huge numbers of masks each become a small code
+        is_finite = not rows.isnan().any()
+        rows = torch.where(rows.abs() > 1e15, 5 * rows.sign(), rows).nan_to_num(7)
+        norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
+    directions = _directions(width, min(32, max(4, 256 // len(rows))), rows.device)
+    # With `out`, autocast leaves the product in its dtype.
+    projections = torch.mm(rows, directions.to(rows.dtype), out=rows.new_empty(0)).numpy(force=True)
+    sample = rows[:, :_SAMPLE_WIDTH].index_select(0, _sampled_rows(len(rows), rows.device)).numpy(force=True)
+    squares = _folded(np.square(norms, dtype=float))
+    return Sketch(tuple(tensor.shape), (len(rows), width), _folded(projections), squares, sample, is_finite)
+
+
+def relative_error(first: Array, second: Array) -> float:
+    return float(np.linalg.norm(first - second) / (np.linalg.norm(first) or 1))
+
+
+def matched_features(part: Sketch, whole: Sketch) -> tuple[Array, Array] | None:
+    """Samples of some features of `part`, and of the same features wherever they are in `whole`, if it has them.
+
+    They are found by correlation, and so in spite of a wrong bias or scale.
+    """
+    if part.layout[0] != whole.layout[0] or len(part.sample) < 6:  # in fewer rows, features correlate by chance
+        return None
+    wanted = part.sample[:, :: max(1, part.sample.shape[1] // _MATCHED_FEATURES) | 1]
+    correlations = _standardised(wanted).T @ _standardised(whole.sample)
+    is_found = np.median(correlations.max(1)) > 1 - 0.1 * (len(part.sample) / _SAMPLE_ROWS) ** 4
+    return (wanted, whole.sample[:, correlations.argmax(1)]) if is_found else None
+
+
+def _standardised(sample: Array) -> Array:
+    centred = sample - sample.mean(0, dtype=float)
+    standardised: Array = centred / (np.linalg.norm(centred, axis=0) + 1e-30)
+    return standardised
+
+
+def _folded(rows: Array) -> Array:
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    return np.add.reduceat(rows, np.linspace(0, len(rows), _MOST_ROWS, endpoint=False, dtype=int))
+
+
+@functools.lru_cache(32)
+def _directions(width: int, count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).standard_normal((width, count), np.float32)).to(device)
+
+
+@functools.lru_cache(32)
+def _sampled_rows(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False)).to(device)
