@@ -15,6 +15,7 @@ NAMES = [
     "checkpoints",
     "flops",
     "memory",
+    "planning",
     "checks",
     "compare",
     "throughput",

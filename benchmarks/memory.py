@@ -9,6 +9,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from benchmarks.harness import best_times, format_seconds, growth, peak_memory, race
 from tests.flops.reference import config_dict
 from tests.memory import real
+from tests.planning import published
 from toolkit._base.text import Table, format_bytes
 from toolkit.memory import estimate_memory, largest_batch, measure_memory
 from toolkit.testing import CaptureStd
@@ -37,6 +38,24 @@ def errors(title, data, figure, device):
     print(Table(["", "median error", "lowest", "highest"], rows, "<>>>", above).text(), end="\n\n")
 
 
+def published_errors():
+    """These ran model code of their own, FSDP1 or a compiler, none of which is modelled."""
+    rows = []
+    for figure, field in ("allocated_gib", "peak"), ("reserved_gib", "required"):
+        errors = []
+        for run in (run for run in published.RUNS if figure in run):
+            setup = {
+                name: value
+                for name, value in published.arguments_of(run).items()
+                if name not in published.FOR_TIME_ONLY
+            }
+            errors.append(getattr(estimate_memory(**setup), field) / 2**30 / run[figure] - 1)
+            source = run["source"]
+        title = f"{len(errors)} runs of {source}: {field} against {figure.removesuffix('_gib')}"
+        rows.append([title, f"{statistics.median(map(abs, errors)):.1%}", f"{min(errors):+.1%}", f"{max(errors):+.1%}"])
+    print(Table(["", "median error", "lowest", "highest"], rows, "<>>>").text(), end="\n\n")
+
+
 def at_depth(layers, **setup):
     return functools.partial(estimate_memory, LLAMA | {"num_hidden_layers": layers}, 4096, **setup)
 
@@ -60,6 +79,7 @@ def main():
     errors("set-ups on a CPU", "cpu", "peak", "cpu")
     errors("set-ups on an H200", "h200", "allocated", "H200")
     errors("published runs on an L40S, against reserved memory", "l40s", "reserved", "L40S")
+    published_errors()
 
     for name, goal in {"llama-3-8b": 5, "deepseek-v3": 15}.items():
         call = functools.partial(estimate_memory, config_dict(name), 4096)

@@ -25,7 +25,7 @@ DEEP = TINY_LLAMA | {"num_hidden_layers": 9}
 
 def flops_by_phase(trace):
     totals = Counter()
-    for operator, repeats in trace.operators():
+    for operator, repeats, _ in trace.operators():
         totals[operator.phase] += repeats * operator.flops
     return totals
 
@@ -39,7 +39,7 @@ def test_a_trace_has_the_whole_step(has_values):
         else trace_of(model, inputs)
     )
     matmuls = [
-        (op.outputs[0].shape, op.phase, op.module, op.flops) for op, _ in trace.operators() if op.name == "aten.mm"
+        (op.outputs[0].shape, op.phase, op.module, op.flops) for op, _, _ in trace.operators() if op.name == "aten.mm"
     ]
     assert matmuls == [((2, 5), "forward", "0", 60), ((5, 3), "backward", "0", 60)]
 
@@ -51,7 +51,7 @@ def test_a_trace_is_plain_data():
         text for _, text, _ in pickletools.genops(data) if str(text).startswith(("torch", "transformers", "peft"))
     ]
     assert list(pickle.loads(data).operators()) == list(trace.operators())
-    assert {repeats for _, repeats in trace.operators()} == {1, 7}
+    assert {repeats for _, repeats, _ in trace.operators()} == {1, 7}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_trace_of_a_run_has_its_flops_as_well_as_its_memory(setup):
     trace, expected = trace_of(DEEP, 24, **setup), estimate_flops(DEEP, 24)
     assert +flops_by_phase(trace) == {"forward": expected.forward, "backward": expected.backward}
     assert all(
-        operator.allocated for operator, _ in trace.operators() if operator.flops and operator.phase == "forward"
+        operator.allocated for operator, _, _ in trace.operators() if operator.flops and operator.phase == "forward"
     )
 
 

@@ -17,12 +17,20 @@ from typing import NoReturn
 
 from toolkit import __version__
 from toolkit._base.text import encodable, printable
-from toolkit._cli import diff, flops, latest, memory, params, verify
+from toolkit._cli import diff, flops, latest, memory, params, plan, verify
 from toolkit._cli.common import Answer, Status, in_the_commands_terms
 from toolkit.errors import ToolkitError
 
 _PROGRAM = "training-toolkit"
-_COMMANDS = {"params": params, "flops": flops, "memory": memory, "verify": verify, "latest": latest, "diff": diff}
+_COMMANDS = {
+    "plan": plan,
+    "params": params,
+    "flops": flops,
+    "memory": memory,
+    "verify": verify,
+    "latest": latest,
+    "diff": diff,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,9 +13,9 @@ _ADVICE_FOR_PYTHON = re.compile("inputs=|live model|Build the model with")
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def quietly(*, shows_stderr: bool = False) -> Iterator[None]:
     """Hide what transformers prints and warns of while it builds a model. Our own warnings show afterwards."""
-    with warnings.catch_warnings(record=True) as caught, CaptureStd(replay=False):
+    with warnings.catch_warnings(record=True) as caught, CaptureStd(err=not shows_stderr, replay=False):
         yield
     for warning in caught:
         is_ours = Path(warning.filename).parent == Path(__file__).parent  # they name the caller's line
@@ -24,10 +24,10 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def building_a_model(function: str) -> Iterator[None]:
+def building_a_model(function: str, *, shows_stderr: bool = False) -> Iterator[None]:
     """`quietly`, where an error whose advice no flag can follow also names the Python `function` to call."""
     try:
-        with quietly():
+        with quietly(shows_stderr=shows_stderr):
             yield
     except UnsupportedModelError as error:
         ends_in_code = "from toolkit" in str(error)  # lines to paste, which any further word would break

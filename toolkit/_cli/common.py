@@ -3,6 +3,7 @@
 import argparse
 import enum
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,24 @@ class Answer:
     data: Callable[[], Mapping[str, object]]
     """Gives what `--json` prints; usually a result's `to_dict`."""
     status: Status = Status.OK
+
+
+def length(text: str) -> int:
+    """A number of positions, in which k is 1,024 as it is for a context length."""
+    return _number(text, {"k": 2**10, "m": 2**20})
+
+
+def count(text: str) -> int:
+    """A number such as 2B or 1.5e9."""
+    return _number(text, {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12})
+
+
+def _number(text: str, units: Mapping[str, int]) -> int:
+    digits = text.strip().lower().replace(",", "")
+    number = float(digits[:-1]) * units[digits[-1]] if digits[-1:] in units else float(digits)
+    if not (math.isfinite(number) and math.isclose(number, round(number))):
+        raise ValueError(text)  # argparse words the message
+    return round(number)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from toolkit import flops, params
 from toolkit._cli.building import building_a_model
-from toolkit._cli.common import Answer, add_model_arguments, config_path
+from toolkit._cli.common import Answer, add_model_arguments, config_path, length
 from toolkit.errors import UnsupportedModelError
 
 SUMMARY = "parameters and FLOPs, by formula or else by tracing"
@@ -13,7 +13,7 @@ SUMMARY = "parameters and FLOPs, by formula or else by tracing"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--seq-len", type=int, metavar="N", help="tokens in a sequence; not for images or sound")
+    parser.add_argument("--seq-len", type=length, metavar="N", help="tokens in a sequence; not for images or sound")
     passes = parser.add_mutually_exclusive_group()
     passes.add_argument("--inference", action="store_true", help="count one forward pass, and its MACs")
     passes.add_argument("--recompute", choices=["core_attn", "full_attn", "full"], help="what checkpointing runs again")

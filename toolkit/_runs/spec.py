@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, get_args
 
@@ -79,6 +80,14 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "sharding": (None, *get_args(Sharding)),
     "offload": (None, *get_args(Offload)),
 }
+
+
+class UnavailableOptionError(ValueError):
+    """This model cannot run with the value that `option` has."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +167,8 @@ def read_setup(setup: Mapping[str, object], found: Mapping[str, object] | None =
     for name in values.keys() & {"dtype", "adapter_dtype"}:
         values[name] = values[name] and str(values[name]).removeprefix("torch.")
     for name, value in values.items():
+        if re.match(r"(tp|pp|ep|cp)(_size)?$|(tensor|pipeline|expert|context)_.*parallel", name):
+            raise ValueError(f"{name} is set, but tensor, pipeline, expert and context parallelism are not modelled")
         if name not in Setup.__annotations__:
             raise ValueError(f"there is no option {name!r}; the options are {', '.join(Setup.__annotations__)}")
         if name in CHOICES and value not in CHOICES[name] and not (name == "optimizer" and callable(value)):
@@ -174,12 +185,11 @@ def read_setup(setup: Mapping[str, object], found: Mapping[str, object] | None =
     elif lora is not None and not is_instance(lora, "peft", "PeftConfig"):
         raise ValueError(f"lora is {lora!r}; expected None, a rank or a peft config")
     values["device"] = find_device(values.get("device", "cuda"), values.pop("capacity", None))
-    run = RunSpec(**values)
-    _check_mix(run)
-    return run
+    return checked(RunSpec(**values))
 
 
-def _check_mix(run: RunSpec) -> None:
+def checked(run: RunSpec) -> RunSpec:
+    """The run, unless its options cannot go together."""
     if run.devices > 1 and run.sharding is None:
         choices = ", ".join(map(repr, get_args(Sharding)))
         raise ValueError(f"devices is {run.devices}, so sharding must say how they share the work: one of {choices}")
@@ -200,3 +210,4 @@ def _check_mix(run: RunSpec) -> None:
                 "flash_attention_2 does not run in float32; choose 'sdpa' or 'eager', "
                 "or a precision of 'bf16-mixed', '16-mixed' or 'bf16-true'"
             )
+    return run

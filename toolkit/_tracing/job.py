@@ -5,6 +5,7 @@ This file imports torch only once the arguments have been checked.
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,14 +18,14 @@ from toolkit._base.arguments import check_integer
 from toolkit._base.imports import is_module, is_trainer
 from toolkit._runs.arguments import Arguments, read_arguments
 from toolkit._runs.settings import Found
-from toolkit._runs.spec import read_setup
+from toolkit._runs.sharding import STRATEGIES, Strategy
+from toolkit._runs.spec import Offload, Sharding, checked, read_setup
 from toolkit._tracing.trainers.settings import read_trainer
 from toolkit.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
-    from toolkit._runs.sharding import Strategy
     from toolkit._tracing.batches import Batch
     from toolkit._tracing.optimizer import OptimizerTrace
     from toolkit._tracing.trace import Trace
@@ -34,6 +35,16 @@ Step: TypeAlias = Callable[[Any, Any], object]
 """`step(model, batch)` returns the loss."""
 Fetch: TypeAlias = Callable[[str, str], "str | os.PathLike[str] | None"]
 """`hub.cached_file`, which lies in a layer above."""
+
+
+def given_batch_size(batch_size: int, inputs: object) -> int | None:
+    """The argument of an estimate. None if the batch has the size that a trainer, `args` or `inputs` give it."""
+    size = None if batch_size is DEFAULT_BATCH_SIZE else check_integer("batch_size", batch_size)
+    if inputs is None or callable(inputs):
+        return size
+    if size not in (None, 1):
+        raise ValueError(f"batch_size is {size}, but inputs is a whole batch already; pass only one of them")
+    return None
 
 
 class _NotGiven(int):
@@ -94,26 +105,67 @@ class Job:
         self._batches = Batches(
             self._tracer.stand_in.model, self.run, trainer, seq_len, inputs, batch_size, is_own=bool(step)
         )
+        self._traces: dict[int | None, tuple[Batch, Trace]] = {}
         self._optimizers: dict[object, OptimizerTrace] = {}
+
+    @classmethod
+    def of(
+        cls,
+        source: Trainable | Job,
+        seq_len: int | None,
+        inputs: object,
+        step: Step | None,
+        args: Arguments | None,
+        setup: Mapping[str, object],
+        *,
+        fetch: Fetch,
+    ) -> Job:
+        """A job may stand in place of a model, so that a search builds and traces it once for all its estimates."""
+        return source if isinstance(source, Job) else cls(source, seq_len, inputs, step, args, setup, fetch=fetch)
+
+    def moved(self, sharding: Sharding | None, offload: Offload | None, devices: int) -> Job | None:
+        """The same job on other devices, sharing its traces. None if it would compute in other dtypes there."""
+        moved = copy.copy(self)
+        moved.run = checked(replace(self.run, sharding=sharding, offload=offload, devices=devices))
+        is_same = (moved.run.casts_everything, moved.run.autocasts) == (self.run.casts_everything, self.run.autocasts)
+        return moved if is_same else None
 
     def trace(self, batch_size: int | None = None) -> tuple[Batch, Trace]:
         """By default the batch has the size that the trainer, the arguments or the inputs give it."""
+        if batch_size not in self._traces:
+            self._traces[batch_size] = self._trace(batch_size)
+        batch, trace = self._traces[batch_size]
+        if self._tracer.stand_in.packed and self.run.sharding == "fsdp" and not self.run.shards_quantised:
+            assumed = "which is assumed" if self.run.shards_quantised is None else "so here they stay whole"
+            note = f"FSDP shards 4-bit weights only with a floating bnb_4bit_quant_storage, {assumed}."
+            trace = replace(trace, assumptions=(*trace.assumptions, note))
+        return batch, trace
+
+    def _trace(self, batch_size: int | None) -> tuple[Batch, Trace]:
         from toolkit._tracing.models.positions import naming_excess_length
         from toolkit._tracing.step import NO_LOSS
 
-        batch = self._batches.training(batch_size)
+        batch, evaluation = self._batches.training(batch_size), self._batches.evaluation
         with naming_excess_length(self._tracer.stand_in.model, batch.made_up_length) as too_long:
-            trace = self._tracer.trace(
-                batch.call, made_up=bool(batch.made_up_length), evaluation=self._batches.evaluation
-            )
+            trace = self._tracer.trace(batch.call, made_up=bool(batch.made_up_length), evaluation=evaluation)
         caveats = [*([f"{too_long}."] if too_long else []), *([] if trace.has_loss else [NO_LOSS])]
         self.caveats |= dict.fromkeys(caveats)
         return batch, replace(trace, assumptions=(*self._batches.notes, *trace.assumptions, *caveats))
 
+    def strategy(self, trace: Trace) -> Strategy:
+        """What one device holds of the traced step."""
+        if trace.weights is None or not any(segment.gradients for segment in trace.segments):
+            raise UnsupportedModelError(
+                "no parameter got a gradient, so there is no training step to trace. "
+                "Check that the model's output depends on a parameter that requires gradients"
+            )
+        segments = [segment for segment in trace.segments if len(segment.memory)]
+        return STRATEGIES[self.run.sharding](self.run, trace.weights, segments)
+
     def trace_optimizer(self, strategy: Strategy) -> OptimizerTrace:
         from toolkit._tracing.optimizer import trace_optimizer
 
-        key = tuple(strategy.trained)  # the batch size does not matter
+        key = tuple(strategy.optimized())  # the batch size does not matter
         if key not in self._optimizers:
             self._optimizers[key] = trace_optimizer(strategy)
         return self._optimizers[key]
@@ -129,10 +181,6 @@ class Job:
             )
         if stand_in.shards_quantised is not None:
             self.run = replace(self.run, shards_quantised=stand_in.shards_quantised)
-        if stand_in.packed and self.run.sharding == "fsdp" and self.run.shards_quantised is not True:
-            assumed = "which is assumed" if self.run.shards_quantised is None else "so here they stay whole"
-            note = f"FSDP shards 4-bit weights only with a floating bnb_4bit_quant_storage, {assumed}."
-            self.run = replace(self.run, notes=(*self.run.notes, note))
 
 
 def config_of(source: ConfigLike, fetch: Fetch) -> dict[str, Any]:

@@ -38,6 +38,7 @@ _ADVICE = "Pass a function that takes a list of parameters and returns a torch o
 class OptimizerTrace(NamedTuple):
     state: int
     temporaries: int  # the most that a step adds
+    traffic: int  # the bytes that a step reads and writes
 
 
 class _Bitsandbytes(Optimizer):
@@ -80,6 +81,7 @@ _BY_NAME: dict[str, Callable[[list[Parameter]], Optimizer]] = {
 class _Recorder(DispatchMode):
     def __init__(self) -> None:
         self.allocations = Allocations()
+        self.traffic = 0
 
     def dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         if operator is READ_SCALAR and isinstance(args[0], FakeTensor) and args[0].is_floating_point():
@@ -88,6 +90,8 @@ class _Recorder(DispatchMode):
         if not schema_of(operator).is_view:
             inputs = tensors_in((*args, *kwargs.values()))
             self.allocations.allocate(self.allocations.new_storages(inputs, tensors_in([result])))
+            written = schema_of(operator).written_tensors(args, kwargs) or tensors_in([result])
+            self.traffic += sum(tensor.nbytes for tensor in (*inputs, *written))
         if isinstance(result, list | tuple) and isinstance(args[0], list | tuple):
             # A `foreach` operator holds its results for all parameters at once, those that were left out included.
             for source, output in zip(args[0], result, strict=False):
@@ -134,9 +138,14 @@ def trace_optimizer(strategy: Strategy) -> OptimizerTrace:
                 for parameter, count in copies.items():
                     recorder.set_copies(optimizer.state.get(parameter), count)
             state = sum(recorder.take_changes())
+            recorder.traffic = 0
             for optimizer in optimizers:
                 optimizer.step()
-            return OptimizerTrace(state, max(itertools.accumulate(recorder.take_changes(), initial=0)))
+            stepped = [held for optimizer in optimizers for held in _held_by(optimizer) if held in copies]
+            whole = sum(held.nbytes * copies[held] for held in stepped)
+            traffic = recorder.traffic * whole // max(1, sum(held.nbytes for held in stepped))
+            temporaries = max(itertools.accumulate(recorder.take_changes(), initial=0))
+            return OptimizerTrace(state, temporaries, traffic or 2 * state + 3 * whole)  # a stand-in runs no operator
 
     with explained("step the optimizer", _ADVICE):
         return sandbox.run(work)

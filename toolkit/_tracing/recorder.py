@@ -125,7 +125,10 @@ class Recorder(DispatchMode):
             self._allocations.note_operator(operator, inputs, outputs)
         phase = self._counter.phase() if matmul is None else matmul.phase
         specs = tuple(map(spec_of, inputs)), tuple(map(spec_of, outputs))
-        self._add(OpRecord(schema.name, *specs, self._names[module], phase, allocated), module, matmul)
+        record = OpRecord(
+            schema.name, *specs, self._names[module], phase, allocated, unmasked=kwargs.get("unmasked", 1.0)
+        )
+        self._add(record, module, matmul)
         return result
 
     def _add(self, record: OpRecord, module: Module, matmul: Matmul | None) -> None:

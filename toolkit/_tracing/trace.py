@@ -27,6 +27,7 @@ class OpRecord(NamedTuple):
     allocated: int  # bytes
     flops: int = 0
     surplus: int = 0  # the part of `flops` that an MoE spent on tokens that were not routed to an expert
+    unmasked: float = 1.0  # the share of `flops` that fused attention runs: it skips blocks that its mask hides
     part: str = "other"  # of a transformer, such as "mlp"; given for an operator that has FLOPs
 
 
@@ -69,9 +70,9 @@ class Trace:
     has_loss: bool = True
     """If not, the backward pass began at the model's outputs."""
 
-    def operators(self) -> Iterator[tuple[OpRecord, int]]:
-        """Each operator of the training step, with how often it repeats in the whole model."""
+    def operators(self) -> Iterator[tuple[OpRecord, int, Stage]]:
+        """Each operator of the training step, with how often it repeats in the whole model, and its stage."""
         repeats = Counter(id(segment.operators) for segment in self.segments if segment.stage != "evaluation")
         for segment in self.segments:
             count = repeats.pop(id(segment.operators), 0)
-            yield from ((operator, count) for operator in segment.operators if count)
+            yield from ((operator, count, segment.stage) for operator in segment.operators if count)

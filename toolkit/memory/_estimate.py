@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from toolkit import hub
-from toolkit._base.arguments import check_integer
 from toolkit._runs.arguments import Arguments
 from toolkit._runs.spec import Setup
-from toolkit._tracing.job import DEFAULT_BATCH_SIZE, Job, Step, Trainable
+from toolkit._tracing.job import DEFAULT_BATCH_SIZE, Job, Step, Trainable, given_batch_size
 from toolkit.memory._result import MemoryEstimate
 from toolkit.memory._search import largest_that_fits
 
@@ -51,11 +50,8 @@ def estimate_memory(
         ValueError: An option is unknown, or the options cannot run together.
         UnsupportedModelError: The model could not be built or traced.
     """
-    size = None if batch_size is DEFAULT_BATCH_SIZE else check_integer("batch_size", batch_size)
-    if inputs is not None and not callable(inputs) and size not in (None, 1):
-        raise ValueError(f"batch_size is {batch_size}, but inputs is a whole batch already; pass only one of them")
-    job = Job(model_or_config, seq_len, inputs, step, args, setup, fetch=hub.cached_file)
-    return _estimate(job, size if inputs is None or callable(inputs) else None)
+    size = given_batch_size(batch_size, inputs)
+    return _estimate(Job.of(model_or_config, seq_len, inputs, step, args, setup, fetch=hub.cached_file), size)
 
 
 def largest_batch(
@@ -90,7 +86,7 @@ def largest_batch(
         ValueError: The capacity is not known, an option is unknown or not modelled, or the options cannot run together.
         UnsupportedModelError: The model could not be built or traced.
     """
-    job = Job(model_or_config, seq_len, inputs, step, args, setup, fetch=hub.cached_file)
+    job = Job.of(model_or_config, seq_len, inputs, step, args, setup, fetch=hub.cached_file)
     device = job.run.device
     if device.capacity is None:
         raise ValueError(
@@ -108,5 +104,6 @@ def _estimate(job: Job, batch_size: int | None) -> MemoryEstimate:
     from toolkit.memory._timeline import add_up
 
     batch, trace = job.trace(batch_size)
-    estimate = add_up(trace, job.run, job.trace_optimizer)
+    strategy = job.strategy(trace)
+    estimate = add_up(trace, strategy, job.trace_optimizer(strategy))
     return replace(estimate, setup={**batch.described, **estimate.setup})

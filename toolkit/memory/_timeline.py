@@ -7,17 +7,14 @@ micro-batches it is the last, so with accumulation the gradients are too.
 """
 
 import itertools
-from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit._runs.sharding import STRATEGIES, Strategy
-from toolkit._runs.spec import RunSpec
+from toolkit._runs.sharding import Strategy
 from toolkit._tracing.optimizer import OptimizerTrace
 from toolkit._tracing.trace import Segment, Trace
-from toolkit.errors import UnsupportedModelError
 from toolkit.memory._moment import KINDS, Moment
 from toolkit.memory._result import MemoryEstimate
 
@@ -28,22 +25,15 @@ _POINTS_IN_A_PASS = 250  # of the timeline that a result keeps for its plot
 _POINTS_ELSEWHERE = 80
 
 
-def add_up(trace: Trace, run: RunSpec, trace_optimizer: Callable[[Strategy], OptimizerTrace]) -> MemoryEstimate:
-    if trace.weights is None or not any(segment.gradients for segment in trace.segments):
-        raise UnsupportedModelError(
-            "no parameter got a gradient, so there is no training step to trace. "
-            "Check that the model's output depends on a parameter that requires gradients"
-        )
-    segments = [segment for segment in trace.segments if len(segment.memory)]
-    strategy = STRATEGIES[run.sharding](run, trace.weights, segments)
-    optimizer = trace_optimizer(strategy)
-    phases = _timeline(segments, strategy, optimizer)
+def add_up(trace: Trace, strategy: Strategy, optimizer: OptimizerTrace) -> MemoryEstimate:
+    run = strategy.run
+    phases = _timeline([segment for segment in trace.segments if len(segment.memory)], strategy, optimizer)
     moments = _thinned(phases)
     highest = max(moments, key=lambda moment: moment.total)
     most = Moment("", *np.concatenate(list(phases.values())).max(axis=0).tolist())
 
     notes = [*run.notes, *trace.assumptions]
-    unreached = trace.weights.trainable_elements - strategy.trained_elements
+    unreached = strategy.sizes.trainable_elements - strategy.trained_elements
     if unreached > 0:
         notes.append(
             f"{unreached:,} trainable parameters get no gradient from this batch, so they count as weights only. "

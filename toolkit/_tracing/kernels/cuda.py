@@ -139,7 +139,7 @@ def _by_input(ctx: Context, gradients: list[Tensor]) -> tuple[Tensor | None, ...
 
 
 @operator("attention")
-def _attention_kernel(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _attention_kernel(query: Tensor, key: Tensor, value: Tensor, *, unmasked: float) -> tuple[Tensor, Tensor]:
     """native/transformers/cuda/attention.cu: FlashAttention and the memory-efficient kernel.
 
     Both keep their inputs, their output and one float for each query, whatever the dropout. Tensors are laid out as
@@ -153,7 +153,7 @@ def _attention_kernel(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor
 
 @operator("attention_backward")
 def _attention_backward_kernel(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, trained: list[Tensor]
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, trained: list[Tensor], *, unmasked: float
 ) -> list[Tensor]:
     """flash_attn/flash_api.cpp, mha_bwd: the gradients, and then its workspace.
 
@@ -167,15 +167,19 @@ def _attention_backward_kernel(
 
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
-        output, log_sums = _attention_kernel(query, key, value)
+    def forward(
+        ctx: Context, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, unmasked: float
+    ) -> Tensor:
+        ctx.unmasked = unmasked
+        output, log_sums = _attention_kernel(query, key, value, unmasked=unmasked)
         ctx.save_for_backward(query, key, value, bias, output, log_sums)
         return output
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *_ = saved = ctx.saved_tensors
-        return _by_input(ctx, _attention_backward_kernel(gradient, query, key, value, _trained(ctx, saved)))
+        gradients = _attention_backward_kernel(gradient, query, key, value, _trained(ctx, saved), unmasked=ctx.unmasked)
+        return _by_input(ctx, gradients)
 
 
 def _attention(
@@ -198,7 +202,7 @@ def _attention(
             return _unfused_attention(query, key, value, bias, dropout_p)
     if bias is not None:
         bias = bias.expand(*query.shape[:-1], key.shape[-2])
-    output: Tensor = _FusedAttention.apply(query, key, value, bias)
+    output: Tensor = _FusedAttention.apply(query, key, value, bias, 0.5 if is_causal else 1.0)
     return output
 
 
@@ -233,8 +237,10 @@ _REPLACEMENTS: dict[Function, Function] = {
 
 
 def flash_attention(
-    module: Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
+    module: Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
 ) -> tuple[Tensor, None]:
     """The flash-attn package as transformers calls it. It takes a window as a number, so no mask is built or kept."""
-    output = _FusedAttention.apply(autocast(query), autocast(key), autocast(value), None)
+    window = min(1.0, (options.get("sliding_window") or key.shape[-2]) / key.shape[-2])
+    unmasked = window * (1 - window / 2) if getattr(module, "is_causal", True) else window
+    output = _FusedAttention.apply(autocast(query), autocast(key), autocast(value), None, unmasked)
     return output.transpose(1, 2), None

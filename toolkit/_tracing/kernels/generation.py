@@ -15,6 +15,7 @@ from transformers import Cache, GenerationConfig, PreTrainedModel
 
 from toolkit._backends.transformers import attention_of
 from toolkit._tracing.folding import first_indices
+from toolkit._tracing.kernels.operators import operator
 
 _DEFAULT_LENGTH = 20
 _LOGITS_COPIES = 3  # in float32: the logits, the processed scores and their softmax
@@ -55,8 +56,14 @@ def generate(
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 0) * repeats_keys
         for cache in (value for value in output.values() if isinstance(value, Cache)):
             last_step += _growth(getattr(cache, "self_attention_cache", cache), count - 1, repeats, heads)
-        torch.empty(last_step, dtype=torch.uint8)
+        _decode(prompts[:, :1].expand(-1, count), last_step)
         return functional.pad(prompts, (0, count), value=token)[: len(prompts) // max(answers, beams) * answers]
+
+
+@operator("decode")
+def _decode(tokens: Tensor, size: int) -> Tensor:
+    """Stands for the steps that make `tokens`, one for each column, and takes the bytes that the last of them adds."""
+    return tokens.new_empty(size, dtype=torch.uint8)
 
 
 def _special_ids(config: GenerationConfig) -> list[int | None]:

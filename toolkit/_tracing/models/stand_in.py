@@ -19,7 +19,7 @@ from toolkit._base.imports import is_instance, transformers_in
 from toolkit._base.text import format_bytes
 from toolkit._inventory import Inventory, inventory
 from toolkit._runs.sizes import Weights
-from toolkit._runs.spec import Quantize, RunSpec
+from toolkit._runs.spec import Quantize, RunSpec, UnavailableOptionError
 from toolkit._tracing.failures import explained
 from toolkit._tracing.folding import layer_names, share_identical_layers
 from toolkit._tracing.kernels.loss import output_head
@@ -213,9 +213,10 @@ def _check_supported(stand_in: StandIn, run: RunSpec) -> None:
                 "run a step under measure_memory instead"
             )
     if run.loss != "full" and output_head(stand_in.model) is None:
-        raise ValueError(
+        raise UnavailableOptionError(
             f"a {run.loss} loss needs a language model's head that transformers' get_output_embeddings() finds, and "
-            f"{type(stand_in.model).__name__} has none; use 'full', or pass your own loss as step="
+            f"{type(stand_in.model).__name__} has none; use 'full', or pass your own loss as step=",
+            "loss",
         )
 
 
@@ -259,9 +260,10 @@ def _has_adapters(model: Module) -> bool:
 
 def _checkpoint(model: Module, options: Mapping[str, object]) -> None:
     if not _switch_checkpointing_on(model, options):
-        raise ValueError(
+        raise UnavailableOptionError(
             f"{type(next(transformers_in(model), model)).__name__} has no switch for checkpointing; "
-            "leave recompute out. Checkpointing in your own code is counted automatically"
+            "leave recompute out. Checkpointing in your own code is counted automatically",
+            "recompute",
         )
 
 
