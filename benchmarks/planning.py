@@ -18,7 +18,9 @@ def main():
         plan = functools.partial(plan_training, config, 4096, **machine)
         for title, call, goal in ("estimate_time", forecast, 0.5), ("plan_training", plan, 10):
             seconds = statistics.median(seconds_of(call) for _ in range(3))
-            print(f"{title}, {name}: {format_seconds(seconds)}; goal {goal} s: {'met' if seconds < goal else 'NOT MET'}")
+            print(
+                f"{title}, {name}: {format_seconds(seconds)}; goal {goal} s: {'met' if seconds < goal else 'NOT MET'}"
+            )
 
 
 if __name__ == "__main__":
