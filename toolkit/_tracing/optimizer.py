@@ -129,7 +129,7 @@ def trace_optimizer(strategy: Strategy) -> OptimizerTrace:
             parameter.grad = torch.empty_like(parameter)
         with _Recorder() as recorder:
             optimizers = _make(run, parameters)
-            copies = dict(zip(parameters, (count for _, count in kinds), strict=True))
+            copies: dict[Tensor, int] = dict(zip(parameters, (count for _, count in kinds), strict=True))
             for optimizer in optimizers:
                 if callable(run.optimizer) and type(optimizer).__module__.startswith("torch.optim."):
                     copies |= _keep_one_of_each_kind(optimizer, parameters)
@@ -184,9 +184,9 @@ def _make(run: RunSpec, parameters: dict[Parameter, _Kind]) -> list[Optimizer]:
     return optimizers
 
 
-def _keep_one_of_each_kind(optimizer: Optimizer, kinds: dict[Parameter, _Kind]) -> dict[Parameter, int]:
+def _keep_one_of_each_kind(optimizer: Optimizer, kinds: dict[Parameter, _Kind]) -> dict[Tensor, int]:
     """torch's own optimizers treat like parameters alike. Returns how many each that is kept stands for."""
-    counts: Counter[Parameter] = Counter()
+    counts: Counter[Tensor] = Counter()
     for group in optimizer.param_groups if not optimizer.state else ():
         firsts: dict[_Kind, Parameter] = {}
         counts.update(firsts.setdefault(kinds[held], held) for held in group["params"] if held in kinds)

@@ -67,7 +67,7 @@ class Plan(TabularResult):
 
     def _table(self) -> Table:
         header = ["trains", "set-up", "batch", "needs", "tokens/s a device", "hours", "cost"]
-        rows = []
+        rows: list[list[str]] = []
         for method in self.fastest:
             rows += map(_row, [option for option in self.options if option.method == method][:_ROWS_FOR_EACH_METHOD])
         used = [column for column in range(len(header)) if any(row[column] for row in rows)]

@@ -50,7 +50,7 @@ class Constants(NamedTuple):
 def price(work: Work, run: RunSpec, machine: Machine, constants: Constants, *, is_compiled: bool) -> dict[str, float]:
     """The seconds of one optimizer step, by part. Of what runs beside the kernels, only the excess is given."""
     kernels = work.kernels
-    count = kernels.count * np.where(is_compiled & (kernels.kind == OTHER), constants.compiled, 1)
+    count = kernels.repeats * np.where(is_compiled & (kernels.kind == OTHER), constants.compiled, 1)
     efficiency = np.where(kernels.kind == ATTENTION, constants.attention, constants.matmul)
     efficiency = efficiency * min(1, machine.best_share) ** constants.throttling
     seconds = count * (

@@ -11,12 +11,11 @@ from toolkit._runs.spec import RunSpec, Setup
 from toolkit._tracing.job import DEFAULT_BATCH_SIZE, Job, Step, Trainable, given_batch_size
 from toolkit.errors import UnsupportedModelError
 from toolkit.planning._machine import Interconnect, Machine, find_machine
-from toolkit.planning._pricing import Constants, price
 from toolkit.planning._result import TimeEstimate
-from toolkit.planning._work import Work, work_of
 
 if TYPE_CHECKING:
     from toolkit._tracing.trace import Trace
+    from toolkit.planning._work import Work
 
 # Of the forecast rate. A real run is more often slower than faster.
 _RANGE, _WIDER_RANGE = (0.82, 1.16), (0.74, 1.18)
@@ -63,6 +62,8 @@ def estimate_time(
         UnsupportedModelError: The model could not be traced, or the run has a setting that is not modelled.
         ValueError: An option is unknown, or the options cannot run together.
     """
+    from toolkit.planning._pricing import Constants, price
+
     size = given_batch_size(batch_size, inputs)
     job = Job.of(model_or_config, seq_len, inputs, step, args, setup, fetch=hub.cached_file)
     run = job.run
@@ -97,6 +98,8 @@ def estimate_time(
 
 
 def work_in(job: Job, trace: Trace, machine: Machine) -> Work:
+    from toolkit.planning._work import work_of
+
     strategy = job.strategy(trace)
     return work_of(trace, strategy, job.trace_optimizer(strategy), machine)
 

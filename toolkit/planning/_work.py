@@ -27,7 +27,7 @@ class Kernels(NamedTuple):
     compute: NDArray[np.float64]  # seconds at the rate of the card's best matmul
     traffic: NDArray[np.float64]  # seconds at the full bandwidth of its memory
     unpacking: NDArray[np.float64]  # the same, for writing a dequantised weight
-    count: NDArray[np.float64]  # in one optimizer step
+    repeats: NDArray[np.float64]  # in one optimizer step
 
 
 class Work(NamedTuple):
