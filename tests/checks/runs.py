@@ -152,6 +152,13 @@ def running_text():
 
 
 @healthy
+def documents_split_into_chunks():
+    texts = [[*words(20, 60), EOS] for _ in range(12)]
+    chunks = [text[start : start + 16] for text in texts for start in range(0, len(text), 16)]
+    return trainer(llama(), [{"input_ids": ids, "labels": ids} for ids in chunks])
+
+
+@healthy
 def made_up_ids_without_a_tokenizer():
     return loop(llama(), DataLoader(answers(end=()), 4, collate_fn=transformers.DataCollatorForSeq2Seq(tokenizer())))
 
@@ -201,6 +208,12 @@ def one_id_beyond_the_embedding():
 @faulty("id-range")
 def classes_from_one():
     return trainer(bert(transformers.BertForSequenceClassification, num_labels=3), reviews(first=1))
+
+
+@faulty("id-range")
+def classes_from_one_under_label_smoothing():
+    model = bert(transformers.BertForSequenceClassification, num_labels=3)
+    return trainer(model, reviews(first=1), label_smoothing_factor=0.1)
 
 
 @healthy
@@ -319,12 +332,42 @@ def batch_norm_and_a_zero_layer():
 
 
 @healthy
+def batch_norm_by_hand():
+    class Norm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(32))
+
+        def forward(self, x):
+            return x - (x.mean(0) if self.training else self.mean)
+
+    return loop(mlp().insert(1, Norm()), features(8))
+
+
+@healthy
 def contrastive():
     def step(model, batch):
         first, second = (functional.normalize(model(batch[0] + torch.randn_like(batch[0]))) for _ in range(2))
         return functional.cross_entropy(first @ second.T / 0.01, torch.arange(6))
 
     return loop(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 6)), features(8), step)
+
+
+@faulty("batch-leak")
+def left_padding_without_a_mask():
+    tok = word_tokenizer(pad_token="<eos>", bos_token="<eos>", padding_side="left")
+    collator = transformers.DataCollatorForSeq2Seq(tok)
+    return trainer(llama(), answers(), lambda rows: {key: collator(rows)[key] for key in rows[0]}, tok=tok)
+
+
+@healthy
+def gradient_penalty():
+    def step(model, batch):
+        inputs = batch[0].requires_grad_()
+        (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+        return slope.square().mean() + functional.cross_entropy(model(inputs), batch[1])
+
+    return loop(mlp(), features(8), step)
 
 
 @healthy

@@ -44,6 +44,13 @@ def test_packing_with_lora():
     assert kinds(trainer, "document-leak", "stop-token", "labels-shifted", "accumulation", "updates-lost") == []
 
 
+@pytest.mark.parametrize(("end", "expected"), [([runs.EOS], []), ([], ["stop-token"])])
+def test_prompt_tuning(end, expected):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(runs.llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    assert kinds(runs.trainer(model, runs.answers(end=end)), "labels-shifted", "future-leak") == expected
+
+
 def test_the_shift_is_read_through_a_fused_head():
     rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in (runs.words(12, 12) for _ in range(16))]
     assert kinds(trl_trainer("SFT", rows)) == ["labels-shifted"]

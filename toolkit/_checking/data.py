@@ -49,6 +49,7 @@ class Data:
         self.fingerprints: list[bytes] = []
         self.batch_size = batches.batch_size if isinstance(batches, DataLoader) else None
         self._fingerprint = fingerprint
+        self._latest_size = 0  # the rows that went into the latest batch, if that is known
         self._read(self._own_loader(batches) if _is_plain_loader(batches) else _copied(batches), max_rows)
 
     def collate(self, samples: object) -> object:
@@ -72,6 +73,7 @@ class Data:
 
     def _note_samples(self, samples: Any) -> object:
         if isinstance(samples, list):
+            self._latest_size = len(samples)
             self.samples += samples[: _FIRST_SAMPLES - len(self.samples)]
             if self._fingerprint:
                 self.fingerprints += itertools.chain.from_iterable(map(_fingerprints, samples))
@@ -88,13 +90,9 @@ class Data:
                     self.batches.append(batch)
                 self.fields.append(fields_of(batch))
                 self._note_extremes(batch)
-                self.rows += self._count_rows(batch)
+                self.rows += self._latest_size or _count_rows(batch)
                 integers += size_of(self.fields[-1])
         self.is_complete = True
-
-    def _count_rows(self, batch: object) -> int:
-        first = next((tensor for tensor in tensors_of(batch).values() if tensor.ndim), batch)
-        return max(1, len(first)) if isinstance(first, Sized) else 1
 
     def _note_extremes(self, batch: object) -> None:
         for key, value in extremes_of(batch).items():
@@ -147,6 +145,11 @@ def is_finite(tensor: Tensor) -> bool:
 def is_one_shot(batches: object) -> bool:
     source = batches.dataset if isinstance(batches, DataLoader) else batches
     return any(isinstance(holder, Iterator) for holder in (source, *getattr(source, "__dict__", {}).values()))
+
+
+def _count_rows(batch: object) -> int:
+    first = next((tensor for tensor in tensors_of(batch).values() if tensor.ndim), batch)
+    return max(1, len(first)) if isinstance(first, Sized) else 1
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.linalg import vector_norm
-from torch.nn import Module
+from torch.nn import Module, functional
 
 from toolkit._backends.torch.autograd import running_node
 from toolkit._backends.torch.dispatch import Args, Kwargs, map_tensors
@@ -37,11 +37,14 @@ class Influence:
         self.arguments: list[torch.Size] = []  # the shapes of all the tensors that the model was called with
         self.dtype: torch.dtype | None = None  # of the output
         self._observation = observation
-        self._chosen = torch.from_numpy(chosen.copy())
+        self._chosen = functional.pad(torch.from_numpy(chosen.copy()), (observation.prefix, 0))
         self._calls = self._depth = 0
         self._output: tuple[GradientEdge, Tensor] | None = None  # with an empty tensor of its kind
         with examples_apart(), watching(runner, self._on_layer, self._on_tokens), contextlib.ExitStack() as undo:
             for module in runner.model.modules():
+                if _keeps_statistics(module):
+                    undo.callback(setattr, module, "training", module.training)
+                    module.training = False
                 undo.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                 undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
             runner.run(observation.batch, self._backward)
@@ -79,7 +82,7 @@ class Influence:
         return followed
 
     def _on_gradient(self, ids: Array | None, gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if gradient is not None and self.dtype is not None:  # not a derivative that the step itself takes
             strength = vector_norm(gradient.flatten(1 if ids is None else 2), dim=-1, dtype=torch.float32)
             self.sources.append(Source(ids, gradient.shape, strength.cpu().numpy()))
 
@@ -91,3 +94,8 @@ class Influence:
             chosen = self._chosen.reshape(direction.shape[:-1]).to(like.device)
             direction[chosen] = like.new_empty(direction.shape[-1]).normal_()
             torch.autograd.backward([edge], [direction])
+
+
+def _keeps_statistics(module: Module) -> bool:
+    """Whether it may be a batch norm written by hand. torch's own keep their mode, since they have no statistics yet."""
+    return bool(list(module.buffers())) and not list(module.children()) and not hasattr(module, "track_running_stats")

@@ -43,12 +43,19 @@ class Observation:
         self.output: int | None = None  # which of the layers' calls the loss reads
         self.shapes: list[torch.Size] = []  # of what each call returned
         self.targets: Array = np.empty((0, 0), int)  # for each position of that output
+        self.prefix = 0  # positions before the tokens, such as prompt tuning's, which `targets` leaves out
         self.classes = 0
         self.entropy: float | None = None  # the mean cross-entropy of the targets, at some positions
         self._head = head_of(runner.model)
         self._latest: deque[tuple[int, int, Tensor]] = deque(maxlen=4)  # (call, stride, values)
+        self._is_backward = False  # a step may take derivatives of its own before, as for a gradient penalty
+
+        def watched_backward(loss: Tensor) -> None:
+            self._is_backward = True
+            backward(loss)
+
         with watching(runner, self._on_layer, self._on_tokens):
-            self.loss = runner.run(batch, backward)
+            self.loss = runner.run(batch, watched_backward)
         self.cross_entropies = runner.cross_entropies
         self._latest.clear()
 
@@ -65,7 +72,7 @@ class Observation:
             output.register_hook(functools.partial(self._on_gradient, call))
 
     def _on_gradient(self, call: int, gradient: Tensor | None) -> None:
-        if self.output is not None or gradient is None:
+        if self.output is not None or gradient is None or not self._is_backward:
             return
         self.output, shape = call, gradient.shape[:-1]
         gradient = gradient.flatten(0, -2)
@@ -77,6 +84,11 @@ class Observation:
         if len(shape) == 1:  # positions may have been flattened into rows
             shapes = [tokens.ids.shape for tokens in self.tokens if tokens.ids.size == self.targets.size]
             self.targets = self.targets.reshape(shapes[-1] if shapes else (-1, 1))
+        elif len(shape) == 2 and self.tokens and all(tokens.ids.shape[1] < shape[1] for tokens in self.tokens):
+            ids = self.tokens[0].ids
+            if shift_between(ids, self.targets[:, -ids.shape[1] :]) is not None:
+                self.prefix = shape[1] - ids.shape[1]
+                self.targets = self.targets[:, self.prefix :]
 
     def _decode(self, targets: Tensor, gradient: Tensor, values: Tensor) -> None:
         """Fill in the targets if `values` are hidden states, and measure the cross-entropy."""
@@ -93,6 +105,17 @@ class Observation:
         known = targets[chosen].to(logits.device)
         if (known >= 0).any():
             self.entropy = float(-logits.log_softmax(1).gather(1, known.clamp(min=0)[:, None])[known >= 0].mean())
+
+
+def shift_between(ids: Array, targets: Array) -> int | None:
+    """How far ahead of its own token each position's target lies: 1 in a language model."""
+    for shift in (1, 0, 2, -1, 3) if ids.shape == targets.shape else ():
+        source = np.arange(ids.shape[1]) + shift
+        is_compared = (targets > UNKNOWN) & (source >= 0) & (source < ids.shape[1])
+        is_equal = (np.roll(ids, -shift, axis=1) == targets)[is_compared]
+        if len(is_equal) >= 4 and is_equal.mean() >= (0.8 if shift == 1 else 0.95):
+            return shift
+    return None
 
 
 def head_of(model: Module) -> Module | None:

@@ -100,4 +100,5 @@ class Probe:
             np.zeros(rows),
         )
         has_documents = (is_trained * self.documents).reshape(rows, -1).any(1)
-        return int(np.lexsort([padding, has_documents, is_trained.reshape(rows, -1).any(1)])[-1])
+        is_later = np.arange(rows) > 0  # a recurrent layer that runs along the batch leaves the first row alone
+        return int(np.lexsort([padding, is_later, padding > 0, has_documents, is_trained.reshape(rows, -1).any(1)])[-1])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit._checking.data import Array, Fields
-from toolkit._checking.observation import UNKNOWN, UNTRAINED
+from toolkit._checking.observation import UNTRAINED
 from toolkit._checking.vocabulary import Vocabulary
 
 
@@ -66,17 +66,6 @@ def find_rule(fields: Fields, observed: Array, ignored: list[int]) -> Rule | Non
     return min(scores, key=scores.__getitem__, default=None)
 
 
-def shift_between(ids: Array, targets: Array) -> int | None:
-    """How far ahead of its own token each position's target lies: 1 in a language model."""
-    for shift in (1, 0, 2, -1, 3) if ids.shape == targets.shape else ():
-        source = np.arange(ids.shape[1]) + shift
-        is_compared = (targets > UNKNOWN) & (source >= 0) & (source < ids.shape[1])
-        is_equal = (np.roll(ids, -shift, axis=1) == targets)[is_compared]
-        if len(is_equal) >= 4 and is_equal.mean() >= (0.8 if shift == 1 else 0.95):
-            return shift
-    return None
-
-
 def documents_in(fields: Fields, shape: tuple[int, ...]) -> Array:
     """For each token the number of its document in the row, by the borders that the collator marked."""
     starts = np.zeros(shape, bool)
@@ -85,10 +74,9 @@ def documents_in(fields: Fields, shape: tuple[int, ...]) -> Array:
             starts[0, values[values < shape[1]]] = True
         elif values.shape == shape:
             steps = np.diff(values)
-            if ((steps == 1) | (values[:, 1:] == values[0, 0])).all() and np.mean(
-                steps == 1 if steps.size else 0
-            ) > 0.25:
-                starts[:, 1:] |= (steps < 0) & (values[0, 0] <= 2)  # positions that start again
+            counts_up = ((steps == 1) | (values[:, 1:] <= 2)).all() and values.max() > 3
+            if counts_up and name not in ("seq_idx", "attention_mask"):
+                starts[:, 1:] |= steps < 0  # positions that start again
             elif name in ("seq_idx", "attention_mask"):  # either may number the documents
                 starts[:, 1:] |= (steps > 0) & (values[:, :-1] >= (name == "attention_mask"))
     starts[:, 0] = False
@@ -101,11 +89,12 @@ def padding_in(fields: Fields, name: str | None, ids: Array, vocabulary: Vocabul
     padding = _trailing(is_pad)
     if vocabulary.pad in vocabulary.stops:  # the first of the run is real, and a template may add a second
         padding = padding & (padding.cumsum(1) > 1) & (padding.sum(1, keepdims=True) > 2)
-    if vocabulary.pad != vocabulary.bos:  # a lone one at the start is a decoder's first token
-        leading = np.logical_and.accumulate(is_pad, axis=1)
-        padding = padding | (leading & (leading.sum(1, keepdims=True) > 1))
     mask = fields.get(name.replace("input_ids", "attention_mask")) if name and "input_ids" in name else None
-    return padding | (mask == 0) if mask is not None and mask.shape == ids.shape else padding
+    if mask is not None and mask.shape == ids.shape and not mask.all():
+        return padding | (mask == 0)
+    # A lone one at the start is a decoder's first token, and two that are bos as well may be a double bos.
+    leading = np.logical_and.accumulate(is_pad, axis=1)
+    return padding | (leading & (leading.sum(1, keepdims=True) > 1 + (vocabulary.pad == vocabulary.bos)))
 
 
 def rows_in(fields: Fields, name: str, labels: Array, vocabulary: Vocabulary) -> Iterator[Row]:

@@ -17,10 +17,10 @@ from toolkit._backends.torch.dispatch import modes_suspended
 from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.imports import transformers_in
 from toolkit._checking.data import Array, Data, Fields, extremes_of, fields_of
-from toolkit._checking.observation import UNKNOWN, UNTRAINED, Observation
+from toolkit._checking.observation import UNKNOWN, UNTRAINED, Observation, shift_between
 from toolkit._checking.probe import Probe
 from toolkit._checking.report import Finding, NotCheckedError
-from toolkit._checking.rows import Row, Rule, documents_in, field_holding, find_rule, padding_in, rows_in, shift_between
+from toolkit._checking.rows import Row, Rule, documents_in, field_holding, find_rule, padding_in, rows_in
 from toolkit._checking.runner import Runner, lacks_loss
 from toolkit._checking.trial import Block, Group, sampling
 from toolkit._checking.vocabulary import Vocabulary

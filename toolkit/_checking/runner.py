@@ -34,9 +34,13 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class LoneSandbox(Sandbox):
     """Refuses collectives. Ranks may run the step unequally often, so one that waited for another could hang."""
 
+    on_gather: Callable[[Tensor, int], None] | None = None  # (indices, size), as a hand-written loss picks its targets
+
     def dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         if "c10d" in operator.namespace:
             raise NotCheckedError("the step talks to other ranks, and the checks never do; check it in one process")
+        if operator is torch.ops.aten.gather.default and self.on_gather and args[0].is_floating_point():
+            self.on_gather(args[2], args[0].size(args[1]) if args[0].ndim else 1)
         return super().dispatch(operator, args, kwargs)
 
 
@@ -56,7 +60,7 @@ class CrossEntropy(NamedTuple):
 class Runner:
     """Ids and labels out of range are noted and replaced: on a GPU, one would end the process's CUDA context."""
 
-    def __init__(self, workload: Workload, sandbox: Sandbox) -> None:
+    def __init__(self, workload: Workload, sandbox: LoneSandbox) -> None:
         self.workload = workload
         self.model = workload.model
         self.trainer: Trainer | None = None
@@ -66,6 +70,7 @@ class Runner:
         self.on_embedding: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # (ids, table, output) -> output
         self._sandbox = sandbox
         self._batch: object = None
+        sandbox.on_gather = self._before_gather
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[None]:
@@ -145,6 +150,10 @@ class Runner:
             return loss
 
         return guarded
+
+    def _before_gather(self, indices: Tensor, size: int) -> None:
+        if self._in_range(indices, size, None) is not indices:
+            raise NotCheckedError("a label is out of range")  # the backward pass would use it even if it were replaced
 
     def _in_range(self, ids: Tensor, size: int, table: Tensor | None, ignored: int = 0) -> Tensor:
         is_outside = ((ids < 0) | (ids >= size)) & (ids != ignored)

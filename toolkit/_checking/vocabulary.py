@@ -43,7 +43,8 @@ class Vocabulary:
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self.special = {id_ for id_, token in added.items() if token.special}
         loaded = getattr(tokenizer, "init_kwargs", {}).get("added_tokens_decoder") or added
-        self.added = {int(id_) for id_ in added.keys() - loaded.keys() if int(id_) > max(loaded, key=int)}
+        known = max([getattr(tokenizer, "vocab_size", 0) - 1, *map(int, loaded)])
+        self.added = {id_ for id_ in added if id_ > known}  # since the tokenizer was loaded
 
     def name(self, id_: int | None) -> str:
         if self.tokenizer is None or id_ is None or not 0 <= id_ < len(self.tokenizer):

@@ -39,8 +39,9 @@ def accumulation(run: Run) -> Problem | None:
         return Problem(
             f"The losses of the {steps} micro-batches are added up, not averaged: two equal ones give twice the "
             f"gradient of one. The logged loss and the gradient are {steps} times too large, which changes clipping. "
-            "The Trainer expects the loss to be divided by num_items_in_batch: use that in compute_loss or "
-            "compute_loss_func, or set trainer.model_accepts_loss_kwargs = False."
+            "The Trainer expects the loss to be divided by num_items_in_batch, and your compute_loss, "
+            "compute_loss_func or the model itself ignores it. Divide the summed loss by it; or, without a "
+            "compute_loss_func, set trainer.model_accepts_loss_kwargs = False."
         )
     if _distance(twice, alone) > _TOLERANCE:
         return Problem(

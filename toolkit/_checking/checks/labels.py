@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from toolkit._base.imports import transformers_in
 from toolkit._checking.checks.problem import Problem
 from toolkit._checking.report import NotCheckedError
 from toolkit._checking.rows import Row
@@ -74,6 +75,9 @@ def truncation(run: Run) -> Problem | None:
     if _is_running_text(run):
         raise NotCheckedError("the rows are equal blocks of running text")
     cut = _cut_rows(run)
+    is_trainers_limit = cut and len(cut[0].ids) == getattr(getattr(run.given.trainer, "args", None), "max_length", None)
+    if cut and not (is_trainers_limit or _are_answers(run, shared_tokens=1)):
+        raise NotCheckedError("the rows have no prompt or template, so a long text may go on in the next row")
     if len(cut) < max(2, 0.1 * len(run.rows)):
         return None
     return Problem(
@@ -90,7 +94,8 @@ def stop_token(run: Run) -> Problem | None:
         rows = [row for row in run.rows if np.isin(row.ids[2:], stops).any()]
         missing = [] if any(np.isin(row.targets, stops).any() for row in rows) else rows
     else:
-        longest = len(_cut_rows(run)[0].ids) if _cut_rows(run) else None
+        cut = _cut_rows(run)
+        longest = len(cut[0].ids) if cut else None
         rows = [row for row in run.rows if len(row.targets) and len(row.ids) != longest]
         missing = [row for row in rows if not _stops(run, row)]
     if not rows:
@@ -120,12 +125,18 @@ def _is_running_text(run: Run) -> bool:
     # A config has an eos_token_id by default, which may have nothing to do with the data.
     if not stops or (run.vocabulary.tokenizer is None and np.mean([_ends_with(row, stops) for row in rows]) < 0.3):
         raise NotCheckedError("no stop token is known; pass the tokenizer")
-    lengths, starts = Counter(len(row.ids) for row in rows), Counter(row.ids[:2].tobytes() for row in rows)
+    lengths = Counter(len(row.ids) for row in rows)
+    is_even = lengths[max(lengths)] >= min(0.9 * len(rows), len(rows) - 1)  # a last block may be shorter
+    return is_even and not _are_answers(run, shared_tokens=2)
+
+
+def _are_answers(run: Run, shared_tokens: int) -> bool:
+    """Whether the rows follow a masked prompt or an encoder's input, or all start alike, as under a template."""
+    rows = run.rows
     has_prompts = np.mean([(row.labels[:2] < 0).all() for row in rows]) > 0.95  # a block may start in an answer
-    has_template = len(rows) > 4 and max(starts.values()) > 0.9 * len(rows)
-    # The last block of each document or chunk may be shorter.
-    is_even = lengths[max(lengths)] >= min(0.9 * len(rows), len(rows) - 1)
-    return is_even and not has_prompts and not has_template
+    has_encoder = any(model.config.is_encoder_decoder for model in transformers_in(run.given.model))
+    starts = Counter(row.ids[:shared_tokens].tobytes() for row in rows)
+    return bool(has_prompts or has_encoder or (len(rows) > 4 and max(starts.values()) > 0.9 * len(rows)))
 
 
 def _cut_rows(run: Run) -> list[Row]:

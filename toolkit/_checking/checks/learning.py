@@ -153,7 +153,9 @@ def updates_lost(run: Run) -> Problem | None:
 
 def initial_loss(run: Run) -> Problem | None:
     seen = run.observation
-    are_logits = run.layout.rule is not None or (seen.targets >= 0).sum() > 4 * (seen.targets == UNKNOWN).sum()
+    are_known = (seen.targets >= 0).sum() > 4 * (seen.targets == UNKNOWN).sum()
+    is_saturated = (seen.entropy or 0) > 2 * math.log(1 + seen.classes)  # then rounding hides some targets
+    are_logits = run.layout.rule is not None or are_known or is_saturated
     classes = seen.targets.shape[1] if seen.targets.ndim > 2 else seen.classes * are_logits  # a segmenter's come first
     computed = [entropy.mean for entropy in seen.cross_entropies if entropy.classes == classes]
     if classes < 2 or not (computed or (seen.entropy is not None and run.layout.rule)):

@@ -73,7 +73,7 @@ def double_bos(run: Run) -> Problem | None:
     if bos is None:
         raise NotCheckedError("no bos token is known")
     count = sum(len(ids) > 2 and ids[0] == ids[1] == bos != ids[2] for ids in rows)
-    if count < 0.05 * len(rows):
+    if count < (0.5 if bos == run.vocabulary.pad else 0.05) * len(rows):  # two may be left padding without a mask
         return None
     return Problem(
         f"{count:,} of {len(rows):,} rows begin with {run.vocabulary.name(bos)} twice. The model will be tuned on a "
