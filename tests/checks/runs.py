@@ -137,6 +137,18 @@ def pad_is_eos_and_masked_by_id():
 
 
 @faulty("stop-token")
+def eos_masked_after_another_special_token():
+    rows = [row | {"labels": [*row["labels"][:-1], -100]} for row in answers(end=(99, EOS))]
+    return trainer(llama(), rows, tok=word_tokenizer(pad_token="w2", additional_special_tokens=["w99"]))
+
+
+@healthy
+def turns_end_with_a_token_of_the_template():
+    tok = word_tokenizer(pad_token="w2", additional_special_tokens=["w99"], chat_template="{{ messages }} w99")
+    return trainer(llama(), [row | {"labels": [*row["labels"][:-1], -100]} for row in answers(end=(99, EOS))], tok=tok)
+
+
+@faulty("stop-token")
 def targets_without_eos():
     return trainer(t5(), [{"input_ids": words(3, 9), "labels": words(2, 12)} for _ in range(24)])
 

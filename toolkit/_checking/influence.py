@@ -97,5 +97,5 @@ class Influence:
 
 
 def _keeps_statistics(module: Module) -> bool:
-    """Whether it may be a batch norm written by hand. torch's own keep their mode, since they have no statistics yet."""
+    """Whether it may be a batch norm written by hand. torch's own keep their mode: they may have no statistics yet."""
     return bool(list(module.buffers())) and not list(module.children()) and not hasattr(module, "track_running_stats")

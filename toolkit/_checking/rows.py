@@ -86,15 +86,16 @@ def documents_in(fields: Fields, shape: tuple[int, ...]) -> Array:
 def padding_in(fields: Fields, name: str | None, ids: Array, vocabulary: Vocabulary) -> Array:
     """Where the field's attention mask is 0, or a run of pad tokens ends or begins the row."""
     is_pad = ids == vocabulary.pad
-    padding = _trailing(is_pad)
+    padding: Array = _trailing(is_pad)
     if vocabulary.pad in vocabulary.stops:  # the first of the run is real, and a template may add a second
         padding = padding & (padding.cumsum(1) > 1) & (padding.sum(1, keepdims=True) > 2)
     mask = fields.get(name.replace("input_ids", "attention_mask")) if name and "input_ids" in name else None
     if mask is not None and mask.shape == ids.shape and not mask.all():
-        return padding | (mask == 0)
+        return np.where(mask == 0, True, padding)
     # A lone one at the start is a decoder's first token, and two that are bos as well may be a double bos.
     leading = np.logical_and.accumulate(is_pad, axis=1)
-    return padding | (leading & (leading.sum(1, keepdims=True) > 1 + (vocabulary.pad == vocabulary.bos)))
+    is_long = leading.sum(1, keepdims=True) > 1 + (vocabulary.pad == vocabulary.bos)
+    return np.where(leading & is_long, True, padding)
 
 
 def rows_in(fields: Fields, name: str, labels: Array, vocabulary: Vocabulary) -> Iterator[Row]:

@@ -41,7 +41,9 @@ class Vocabulary:
             for suffix in ("id", "index")
         }
         added = getattr(tokenizer, "added_tokens_decoder", {})
-        self.special = {id_ for id_, token in added.items() if token.special}
+        self.special = {id_ for id_, token in added.items() if token.special} - {self.bos, self.pad}
+        template = str(getattr(tokenizer, "chat_template", ""))  # it may end a turn with a token other than eos
+        self.turn_ends = {id_ for id_ in self.special if added[id_].content in template}
         loaded = getattr(tokenizer, "init_kwargs", {}).get("added_tokens_decoder") or added
         known = max([getattr(tokenizer, "vocab_size", 0) - 1, *map(int, loaded)])
         self.added = {id_ for id_ in added if id_ > known}  # since the tokenizer was loaded

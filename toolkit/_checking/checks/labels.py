@@ -102,7 +102,8 @@ def stop_token(run: Run) -> Problem | None:
         raise NotCheckedError("no row holds the end of a text")
     if len(missing) < max(2, 0.5 * len(rows)) or "labels-shifted" in run.findings:
         return None
-    masked = Counter(id_ for row in missing for id_ in set(row.ids[-_TAIL:].tolist()) if _is_stop(run, id_))
+    ends = run.vocabulary.stops | run.vocabulary.turn_ends
+    masked = Counter(id_ for row in missing for id_ in ends.intersection(row.ids[-_TAIL:].tolist()))
     stop = masked.most_common(1)[0][0] if masked else run.vocabulary.eos or stops[0]
     if stop == run.vocabulary.pad and not any(np.isin(row.targets, stop).any() for row in missing):
         fix = (
@@ -121,7 +122,7 @@ def _is_running_text(run: Run) -> bool:
     """Whether the rows are blocks of one length, with no prompt and no template. Raises if they are no text at all."""
     if not run.predicts_tokens:
         raise NotCheckedError("the model is not trained on next tokens")
-    rows, stops = run.rows, list(run.vocabulary.stops)
+    rows, stops = run.rows, run.vocabulary.stops
     # A config has an eos_token_id by default, which may have nothing to do with the data.
     if not stops or (run.vocabulary.tokenizer is None and np.mean([_ends_with(row, stops) for row in rows]) < 0.3):
         raise NotCheckedError("no stop token is known; pass the tokenizer")
@@ -158,18 +159,17 @@ def _cut_rows(run: Run) -> list[Row]:
     return unusual if is_pile and len(lengths) > 3 and len(unusual) > len(at_limit) / 2 else []
 
 
-def _ends_with(row: Row, ids: list[int]) -> bool:
-    return not set(ids).isdisjoint(row.ids[-_TAIL:].tolist())
+def _ends_with(row: Row, ids: set[int]) -> bool:
+    return not ids.isdisjoint(row.ids[-_TAIL:].tolist())
 
 
 def _stops(run: Run, row: Row) -> bool:
-    return any(_is_stop(run, id_) for id_ in row.targets[-_TAIL:].tolist())
-
-
-def _is_stop(run: Run, id_: int) -> bool:
-    """A chat template may end a turn with a special token other than eos."""
+    """Where a row holds no known stop token, its format may end it with a special token of its own."""
     vocabulary = run.vocabulary
-    return id_ in vocabulary.stops or (id_ in vocabulary.special and id_ not in (vocabulary.bos, vocabulary.pad))
+    stops = vocabulary.stops | vocabulary.turn_ends
+    if not _ends_with(row, stops):
+        stops = vocabulary.special
+    return not stops.isdisjoint(row.targets[-_TAIL:].tolist())
 
 
 def _example(run: Run, row: Row) -> str:
