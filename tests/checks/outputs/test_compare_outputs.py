@@ -141,6 +141,26 @@ def test_a_difference_that_cancels_out_is_not_blamed():
     assert (diff.module, diff.symptoms[-1]) == ("3", "eps is 1e-05 in the first model and 0.0001 in the second")
 
 
+def test_batch_norm_folded_into_the_convolution():
+    model, images = convnet()
+    torch.optim.swa_utils.update_bn([images], model)
+    folded = copy.deepcopy(model).eval()
+    for stage in folded[:2]:
+        stage[0], stage[1] = nn.utils.fuse_conv_bn_eval(stage[0], stage[1]), nn.Identity()
+    assert compare_outputs(model, folded, images).same
+    folded[4].bias.data += 0.01
+    assert compare_outputs(model, folded, images).module == "4"
+
+
+def test_models_that_were_exported_or_made_in_inference_mode():
+    model, images = convnet()
+    assert compare_outputs(model, torch.export.export(model.eval(), (images,)).module(), images).same
+    with torch.inference_mode():
+        other = copy.deepcopy(model)
+        assert compare_outputs(model, other, images.clone()).same
+        assert compare_outputs(model, other, images.clone(), gradients=True).same
+
+
 def test_a_merge_in_bfloat16_that_loses_the_adapter():
     config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=1e-3)
     tuned = peft.get_peft_model(tiny_llama().bfloat16().float(), config)

@@ -7,8 +7,9 @@ from toolkit.checks._outputs.pairing import DIFFERS, Pair
 from toolkit.checks._outputs.recording import Activation, Gradient
 from toolkit.checks._outputs.sketch import Sketch
 
-_AGREES = 1.5  # times the rounding. Between this and `DIFFERS`, a difference may be on its way, diluted by a residual.
-_DOUBTFUL, _CLEAR, _BEYOND_DOUBT = 2.0, 8.0, 300.0
+# In multiples of the rounding.
+_AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, diluted by a residual
+_BEYOND_DOUBT = 300.0
 GRADIENT_DIFFERS = 8.0  # hundreds are tested, some of them small
 
 
@@ -22,20 +23,17 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
     The search goes back from the outputs, and stops wherever the models agree. So a difference that cancels out, such
     as a scale that has moved from one module into the next, is not blamed.
     """
-    suspects = [pair for pair in outputs if pair.ratio > _AGREES]
-    reached = {pair.first for pair in suspects}
-    found, stack = list(suspects), list(reached)
+    found = [pair for pair in outputs if pair.ratio > DIFFERS]
+    is_faint = all(pair.ratio < 10 * DIFFERS for pair in found)
+    stack = [pair.first for pair in found]
+    reached = set(stack)
     while stack:
         for parent in stack.pop().parents - reached:
             reached.add(parent)
-            if parent not in pairs or pairs[parent].ratio > _AGREES:
+            if parent not in pairs or pairs[parent].ratio > (_AGREES if is_faint else DIFFERS):
                 stack.append(parent)
-                found += [pairs[parent]] if parent in pairs else []
-    # An output just above its rounding is a difference only if something on the way to it is clearly wrong.
-    is_clear = any(pair.ratio > _CLEAR and pair.first.places[0] == pair.second.places[0] for pair in found)
-    if not any(pair.ratio > (_DOUBTFUL if is_clear else DIFFERS) for pair in suspects):
-        return None
-    return min((pair for pair in found if pair.ratio > DIFFERS), key=lambda pair: pair.first.index)
+                found += [pairs[parent]] if parent in pairs and pairs[parent].ratio > DIFFERS else []
+    return min(found, key=lambda pair: pair.first.index, default=None)
 
 
 class GradientPair(NamedTuple):

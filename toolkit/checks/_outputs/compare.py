@@ -58,7 +58,7 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
     outputs = pair_outputs(ours, theirs)
     # The coarser model's rounding settles nearly every case, and saves a pass.
     for recording, model in sorted([(ours, first), (theirs, second)], key=lambda side: -side[0].epsilon):
-        measure_rounding(recording, model, inputs, gradients)
+        measure_rounding(recording, model, inputs, gradients, epsilon)
         if not gradients and not blame.is_borderline(outputs.values()):
             break
     pairs = pair_activations(ours, theirs) | {pair.first: pair for pair in outputs.values()}

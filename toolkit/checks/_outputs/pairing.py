@@ -13,10 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit._names.matching import splits, without_wrappers
+from toolkit._names.patterns import is_index
 from toolkit.checks._outputs.recording import Activation, Place, Recording
 from toolkit.checks._outputs.sketch import Array, matched_features, relative_error
 
-DIFFERS = 3.0  # times the rounding. Correct pairs measure about 1.
+DIFFERS = 2.5  # times the rounding. Correct pairs measure between 0.4 and 1.
 _RELATED = 0.5  # a relative error. Unrelated tensors are at 1.4.
 
 
@@ -73,7 +74,8 @@ def pair_activations(first: Recording, second: Recording) -> dict[Activation, Pa
             taken.add(pair.second)
 
     for pair in named.values():
-        if pair.second not in taken or pair.error < _RELATED or pair.first.places[0] == pair.second.places[0]:
+        is_only_a_position = is_index(pair.first.places[0][0].rpartition(".")[2])  # as in a Sequential
+        if pair.second not in taken or pair.error < _RELATED or not is_only_a_position:
             offer(pair)
     for pair, is_mutual in nearest:
         if is_mutual and pair.error < _RELATED and pair.second not in taken:
@@ -87,9 +89,15 @@ def pair_activations(first: Recording, second: Recording) -> dict[Activation, Pa
         others = sorted(cousins, key=lambda other: other.index)
         if fused := list(_fused(one, others)):
             offer(max(fused, key=lambda pair: pair.ratio))
-        elif alike := [other for other in others if other not in taken and other.sketch.layout == one.sketch.layout]:
+        elif alike := [other for other in others if other not in taken and _are_alike(one, other)]:
             offer(min((pair_of(one, other) for other in alike), key=lambda pair: pair.error))
     return pairs
+
+
+def _are_alike(one: Activation, other: Activation) -> bool:
+    """Whether they have one shape, and are both a module's input, or both a module's output."""
+    sides, other_sides = ({side for _, side, _ in activation.places} for activation in (one, other))
+    return one.sketch.layout == other.sketch.layout and bool(sides & other_sides)
 
 
 def _nearest(firsts: list[Activation], seconds: list[Activation]) -> Iterator[tuple[Pair, bool]]:

@@ -73,9 +73,9 @@ def record(model: Module, inputs: object, gradients: bool, ties: tuple[list[Tens
     return _Recorder(model, gradients, ties, None).run_on(inputs)
 
 
-def measure_rounding(recording: Recording, model: Module, inputs: object, gradients: bool) -> None:
+def measure_rounding(recording: Recording, model: Module, inputs: object, gradients: bool, epsilon: float) -> None:
     """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
-    again = _Recorder(model, gradients, (recording.choices, recording.epsilon), Jitter()).run_on(inputs)
+    again = _Recorder(model, gradients, (recording.choices, epsilon), Jitter()).run_on(inputs)
     twins = {place: activation for activation in again.activations for place in activation.places}
     for activation in recording.activations:
         twin = twins.get(activation.places[0])
@@ -109,13 +109,17 @@ class _Recorder(Sandbox):
 
     def _pass(self, model: Module, inputs: object) -> None:
         with modes_suspended():
-            names = {self.copy(module): name for name, module in self._model.named_modules()}
+            names = {
+                self.copy(module): name
+                for name, module in self._model.named_modules()
+                if module is self._model or not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
+            }
             for module, name in names.items():
-                module.training = False
-                if module is not model and not isinstance(module, torch.jit.ScriptModule):
+                if module is not model:
                     module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)
                     module.register_forward_hook(functools.partial(self._leave, name))
-        model.eval()
+        for module in model.modules():
+            module.training = False  # an exported model refuses `eval()`
         with torch.set_grad_enabled(self._gradients):
             args, kwargs = _as_arguments(model, inputs)
             args, kwargs = tree_map_only(Tensor, functools.partial(self._fed, model), (args, kwargs))
@@ -142,6 +146,9 @@ class _Recorder(Sandbox):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         """Biases, norms and buffers are rounded too. For a matrix, the jitter of its input has the same effect."""
+        if tensor.is_inference() and (self._gradients or tensor.requires_grad):  # autograd refuses such a tensor
+            data = tensor.data.clone() if self._gradients else tensor.data
+            tensor = torch.nn.Parameter(data, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else data
         stand_in = super()._stand_in(tensor)
         if not _is_plain(tensor) or not tensor.is_floating_point():
             return stand_in
@@ -151,6 +158,9 @@ class _Recorder(Sandbox):
         return stand_in.requires_grad_(self._gradients and isinstance(tensor, torch.nn.Parameter))
 
     def _dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        if self._jitter and operator is torch.ops.aten.threshold_backward.default:
+            # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
+            args = (*args[:2], args[2] + 2 * self._tie_epsilon * args[1].abs().mean().item())
         result = super()._dispatch(operator, args, kwargs)
         schema = schema_of(operator)
         if schema.is_view or result is NotImplemented:
@@ -247,7 +257,7 @@ class _Recorder(Sandbox):
                 self._watched.add(id(parameter))
                 gradient = Gradient(name, (name, label), sketch_of(parameter), is_leaf=True)
                 if parameter.ndim == 1:  # kernels add up a bias's gradient row by row, in its own dtype
-                    gradient.rounding = epsilon_of("", parameter) * math.sqrt(output.sketch.layout[0]) / 4
+                    gradient.rounding = epsilon_of("", parameter) * math.sqrt(output.sketch.layout[0]) / 2
                 yield self._watch(parameter, gradient)
 
     def _watch(self, tensor: Tensor, gradient: Gradient) -> Gradient:

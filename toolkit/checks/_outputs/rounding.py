@@ -5,6 +5,7 @@ bit of each module's output disturbed, as in Monte Carlo arithmetic. Every later
 and the two runs drift apart by as much as any two correct implementations would, layer by layer.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -17,11 +18,15 @@ _TIE = 8  # in epsilons of the largest score: how far apart rounding can put two
 
 
 class Jitter:
-    """Multiplies each element by a random number within half of `epsilon` of 1."""
+    """Multiplies each element by a random number within about `epsilon` of 1."""
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
-        self._noise = torch.from_numpy(self._random.random(2 * _NOISE_ELEMENTS, np.float32) * 2 - 1)
+
+    @functools.cached_property
+    def _noise(self) -> Tensor:
+        """Made at its first use, in the sandbox, and so never in the caller's inference mode."""
+        return torch.from_numpy(self._random.random(2 * _NOISE_ELEMENTS, np.float32) * 2 - 1)
 
     def __call__(self, tensor: Tensor, epsilon: float) -> Tensor:
         shape = tuple(tensor.shape)
@@ -29,7 +34,8 @@ class Jitter:
             shape = shape[1:]
         start = int(self._random.integers(_NOISE_ELEMENTS))
         noise = self._noise[start : start + math.prod(shape)].view(shape).to(tensor)
-        return torch.addcmul(tensor, tensor, noise, value=epsilon / 2)
+        # Kernels add up half-precision numbers in float32, and round once. In float32 itself, every addition rounds.
+        return torch.addcmul(tensor, tensor, noise, value=epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon)
 
 
 def is_rounded(tensor: Tensor) -> bool:
