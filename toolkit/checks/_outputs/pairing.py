@@ -18,6 +18,7 @@ from toolkit.checks._outputs.recording import Activation, Place, Recording
 from toolkit.checks._outputs.sketch import Array, matched_features, relative_error
 
 DIFFERS = 2.5  # times the rounding. Correct pairs measure between 0.4 and 1.
+_MOST_FUSED = 16  # times as wide. A few features, such as LoRA's, correlate with some of very many by chance.
 _RELATED = 0.5  # a relative error. Unrelated tensors are at 1.4.
 
 
@@ -150,6 +151,8 @@ def _fused(one: Activation, others: list[Activation]) -> Iterator[Pair]:
     for other in others:
         is_part = one.sketch.layout[1] < other.sketch.layout[1]
         part, whole = (one, other) if is_part else (other, one)
-        if one.sketch.layout != other.sketch.layout and (found := matched_features(part.sketch, whole.sketch)):
+        is_plausible = 1 < whole.sketch.layout[1] / part.sketch.layout[1] <= _MOST_FUSED
+        if is_plausible and (found := matched_features(part.sketch, whole.sketch)):
             ours, theirs = found if is_part else found[::-1]
-            yield Pair(one, other, relative_error(ours, theirs), (ours, theirs))
+            if (error := relative_error(ours, theirs)) < _RELATED:
+                yield Pair(one, other, error, (ours, theirs))

@@ -60,7 +60,9 @@ def sketch_of(tensor: Tensor) -> Sketch:
     projections = torch.mm(rows, directions.to(rows.dtype), out=rows.new_empty(0)).numpy(force=True)
     sample = rows[:, :_SAMPLE_WIDTH].index_select(0, _sampled_rows(len(rows), rows.device)).numpy(force=True)
     squares = _folded(np.square(norms, dtype=float))
-    return Sketch(tuple(tensor.shape), (len(rows), width), _folded(projections), squares, sample, is_finite)
+    # Copies, since small aligned tensors that outlive large ones keep the heap from reusing their memory.
+    layout = (len(rows), width)
+    return Sketch(tuple(tensor.shape), layout, _folded(projections).copy(), squares, sample.copy(), is_finite)
 
 
 def relative_error(first: Array, second: Array) -> float:
