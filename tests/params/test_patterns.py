@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.support.models import tiny_llama
+from toolkit._names.patterns import fold
 from toolkit.params import pretty_print_trainable_parameters
-from toolkit.params._patterns import fold
 
 
 def expand(pattern):

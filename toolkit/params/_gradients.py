@@ -13,8 +13,8 @@ from toolkit._base.imports import default_group, is_instance
 from toolkit._base.results import Result, TabularResult
 from toolkit._base.text import Table, abridge
 from toolkit._inventory import Inventory, inventory
+from toolkit._names.patterns import fold
 from toolkit.errors import NonFiniteGradientError
-from toolkit.params._patterns import fold
 from toolkit.params._plots import plot_gradients
 from toolkit.params._sources import unknown_notice
 from toolkit.params._statistics import ShardedTensors, measure_columns

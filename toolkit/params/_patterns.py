@@ -1,25 +1,17 @@
-"""Folding parameter names into patterns that match exactly those names.
-
-Names that differ only in their indices share a template, such as `layers.{}.experts.{}.weight`. A pattern puts a set
-of indices in each gap, and so matches every combination of them: a template needs several if some are absent.
-"""
+"""Printing the trainable names as patterns."""
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from toolkit._base.text import print_lines, printable
 from toolkit._inventory import inventory
+from toolkit._names.patterns import fold
 from toolkit.distributed import get_rank
 from toolkit.params._sources import unknown_notice
 
 if TYPE_CHECKING:
     from torch.nn import Module
-
-Indices = tuple[int, ...]
 
 
 def pretty_print_trainable_parameters(model: Module) -> None:
@@ -43,62 +35,3 @@ def pretty_print_trainable_parameters(model: Module) -> None:
         patterns = fold(entry.name for entry in found.parameters if entry.trainable)
         lines = [printable(pattern) for pattern in patterns] or ["no trainable parameters"]
         print_lines([*lines, *unknown_notice(found.unknown)])
-
-
-def fold(names: Iterable[str]) -> list[str]:
-    """Patterns that expand to exactly `names`, in order of first appearance."""
-    return list(fold_with_members(names))
-
-
-def fold_with_members(names: Iterable[str]) -> dict[str, list[str]]:
-    """Each of `fold`'s patterns, with the names that it stands for."""
-    templates: dict[tuple[str | None, ...], set[Indices]] = defaultdict(set)  # None marks a gap
-    for name in names:
-        parts = name.split(".")
-        template = tuple(None if is_index(part) else part for part in parts)
-        indices = tuple(int(part) for part in parts if is_index(part))
-        templates[template].add(indices)
-    members = {}
-    for template, combinations in templates.items():
-        for product in _products(frozenset(combinations)):
-            pattern = _filled(template, map(format_indices, product))
-            members[pattern] = [_filled(template, map(str, indices)) for indices in itertools.product(*product)]
-    return members
-
-
-def _filled(template: tuple[str | None, ...], fillings: Iterator[str]) -> str:
-    return ".".join(next(fillings) if part is None else part for part in template)
-
-
-def is_index(part: str) -> bool:
-    """Whether this is a number as `str` writes one. "007" is not: a pattern would turn it into "7"."""
-    return part.isascii() and part.isdigit() and (part == "0" or part[0] != "0")
-
-
-def format_indices(indices: Iterable[int]) -> str:
-    """`3` for one index, `[0-2,5]` for several."""
-    ordered = sorted(indices)
-    if len(ordered) == 1:
-        return str(ordered[0])
-    present = set(ordered)
-    firsts = [index for index in ordered if index - 1 not in present]
-    lasts = [index for index in ordered if index + 1 not in present]
-    runs = [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
-    return f"[{','.join(runs)}]"
-
-
-def _products(combinations: frozenset[Indices]) -> Iterator[list[list[int]]]:
-    """Split index tuples into Cartesian products: first indices merge only if the same tails follow them."""
-    stack: list[tuple[list[list[int]], frozenset[Indices]]] = [([], combinations)]
-    while stack:
-        factors, rest = stack.pop()
-        if len(rest) == 1:
-            yield factors + [[index] for index in next(iter(rest))]
-            continue
-        tails: dict[int, set[Indices]] = defaultdict(set)
-        for indices in rest:
-            tails[indices[0]].add(indices[1:])
-        heads: dict[frozenset[Indices], list[int]] = defaultdict(list)
-        for head in sorted(tails):
-            heads[frozenset(tails[head])].append(head)
-        stack += [([*factors, merged], shared_tails) for shared_tails, merged in reversed(heads.items())]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from toolkit._base.text import printable
-from toolkit.params._patterns import is_index
+from toolkit._names.patterns import is_index
 from toolkit.params._structure.nodes import Subtree, leaves
 
 if TYPE_CHECKING:

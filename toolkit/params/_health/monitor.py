@@ -13,10 +13,10 @@ from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.arguments import check_factor, check_integer
 from toolkit._base.imports import default_group, is_module
 from toolkit._base.text import abridge, counted
+from toolkit._names.patterns import fold
 from toolkit.errors import NonFiniteError, NonFiniteGradientError, TrainingWarning
 from toolkit.params._gradients import check_scaler, gradient_report
 from toolkit.params._health.history import Spikes, largest_shares
-from toolkit.params._patterns import fold
 from toolkit.params._statistics import measure, weight_of
 
 if TYPE_CHECKING:

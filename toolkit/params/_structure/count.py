@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from toolkit._base.results import TabularResult
 from toolkit._base.text import Table, abridge, format_bytes, print_lines
+from toolkit._names.patterns import fold
 from toolkit.distributed import get_rank
-from toolkit.params._patterns import fold
 from toolkit.params._sources import (
     UNQUANTISED_NOTICE,
     ModelLike,

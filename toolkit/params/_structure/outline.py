@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from toolkit._base.arguments import as_integer
 from toolkit._base.text import Table, format_bytes
-from toolkit.params._patterns import format_indices, is_index
+from toolkit._names.patterns import format_indices, is_index
 from toolkit.params._sources import unknown_notice
 from toolkit.params._structure.nodes import Subtree, leaves
 

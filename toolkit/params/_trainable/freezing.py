@@ -11,8 +11,8 @@ from toolkit._backends.torch import dtensor
 from toolkit._base.imports import is_tensor
 from toolkit._base.text import abridge
 from toolkit._inventory import Entry, inventory
+from toolkit._names.patterns import fold
 from toolkit.errors import UnsupportedModelError
-from toolkit.params._patterns import fold
 from toolkit.params._trainable.matching import match_names
 
 if TYPE_CHECKING:

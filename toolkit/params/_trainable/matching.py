@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from toolkit._base.text import abridge, printable
-from toolkit.params._patterns import fold, is_index
+from toolkit._names.patterns import fold, is_index
 
 _NUMBER = r"(?:0|[1-9][0-9]*)"
 _RUN = rf" *{_NUMBER}(?:-{_NUMBER})? *"

@@ -13,7 +13,7 @@ from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.results import Result, TabularResult
 from toolkit._base.text import Table, abridge, counted
 from toolkit._inventory import Entry, inventory
-from toolkit.params._patterns import fold
+from toolkit._names.patterns import fold
 
 if TYPE_CHECKING:
     from torch import Tensor
