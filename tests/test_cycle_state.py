@@ -53,6 +53,26 @@ class Stateful:
         self.position = state["position"]
 
 
+class DrawsAsItGoes:
+    """A batch sampler that draws from a global generator for every `chunk` batches."""
+
+    def __init__(self, draw, chunk=1, length=8):
+        self.draw, self.chunk, self.length = draw, chunk, length
+
+    def __iter__(self):
+        for _ in range(self.length // self.chunk):
+            yield from [[int(self.draw(7)), int(self.draw(7))] for _ in range(self.chunk)]
+
+
+class NoisyStream(data.IterableDataset):
+    def __iter__(self):
+        return (index for batch in DrawsAsItGoes(np.random.choice, 4) for index in batch)
+
+
+def drawing(draw, chunk=1, **options):
+    return lambda: data.DataLoader(Rows(False), batch_sampler=DrawsAsItGoes(draw, chunk), **options)
+
+
 def prepared():
     import accelerate
 
@@ -68,6 +88,10 @@ LOADERS = {
     "distributed": lambda: data.DataLoader(Rows(), 1, sampler=data.DistributedSampler(Rows(), 2, 1)),
     "numpy sampler": lambda: data.DataLoader(Rows(), 2, sampler=OwnGenerator()),
     "stream": lambda: data.DataLoader(Stream(), 2),
+    "stream with a shuffle buffer": lambda: data.DataLoader(NoisyStream(), 2),
+    "drawing in chunks": drawing(np.random.choice, 4),
+    "drawing ahead for workers": drawing(lambda count: torch.randint(count, ()), num_workers=1),
+    "drawing for persistent workers": drawing(np.random.choice, 2, num_workers=2, persistent_workers=True),
     "stateful": Stateful,
     "accelerate": prepared,
     "workers": lambda: data.DataLoader(Rows(False), 2, shuffle=True, num_workers=1),
@@ -92,6 +116,13 @@ def test_it_goes_on_as_if_it_had_never_stopped(kind):
         resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
         torch.set_rng_state(states[0]), random.setstate(states[1]), np.random.set_state(states[2])
         assert take(resumed, 9) == expected, stop
+
+
+def test_more_draws_than_are_kept_get_a_warning():
+    loader = data.DataLoader(range(7), batch_sampler=DrawsAsItGoes(np.random.choice, length=400))
+    take(first := cycle(loader), 300)
+    with pytest.warns(TrainingWarning, match="its last 256 draws"):
+        cycle(loader).load_state_dict(first.state_dict())
 
 
 def test_skipped_samples_are_not_loaded():

@@ -222,6 +222,7 @@ LLAVA = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration
         ({"model_type": "llama", "Hidden_Size": "64"}, "Hidden_Size", "hidden_size=4096"),
         ({"model_type": "llama", "model_args": {"width": 64}}, "model_args", "hidden_size=4096"),
         ({"model_type": "gpt2", "tie_word_embedding": False}, "tie_word_embedding", "n_embd=768"),
+        (TINY_LLAMA | {"tie_embeddings": True}, "tie_embeddings", ""),
         (TINY_LLAMA | {"num_experts": 8}, "num_experts", ""),
         ({"model_type": "nemotron_h", "num_hidden_layers": 52}, "num_hidden_layers", "hidden_size=4096"),
         (LLAVA | {"text_config": {"n_layer": 2}}, "n_layer", "num_hidden_layers=32"),
@@ -277,3 +278,16 @@ def test_indices_and_labels_are_no_counts():
 def test_a_length_that_no_float_holds():
     with pytest.raises(ValueError, match="seq_len is a number of 1,329 bits"):
         estimate_flops(TINY_LLAMA, 10**400)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES))
+def test_heads_that_do_not_divide_the_width_are_refused_where_transformers_does(family):
+    import transformers
+
+    values = {"model_type": family, "hidden_size": 64, "num_attention_heads": 5, "num_key_value_heads": 5}
+    try:
+        transformers.AutoConfig.for_model(**values)
+    except Exception as error:
+        if "is not a multiple of the number of attention" in str(error):
+            with pytest.raises(ValueError, match="num_attention_heads is 5; expected a divisor of hidden_size"):
+                estimate_flops(values, 8)

@@ -131,3 +131,54 @@ def test_our_own_run(tmp_path):
     before = sorted(tmp_path.rglob("*"))
     assert latest_checkpoint(tmp_path) == again
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("c9.bin", "c10.bin"),
+        ("ckpt-9", "ckpt-10"),
+        ("a9.pkl", "a10.pkl"),
+        ("ckpts/9.pt", "ckpts/10.pt"),
+        ("epoch1_step900.pt", "epoch2_step100.pt"),
+        ("ep2_iter100.pt", "ep2_iter900.pt"),
+    ],
+)
+def test_names_decide_and_not_dates(tmp_path, names):
+    (tmp_path / "ckpts").mkdir()
+    (tmp_path / "train.bin").write_bytes(bytes(100))
+    for age, name in enumerate(names):
+        torch.save(training_state(), tmp_path / name)
+        os.utime(tmp_path / name, (100 - age,) * 2)
+    assert latest_checkpoint(tmp_path) == str(tmp_path / names[1])
+    cut(tmp_path / names[1])
+    with pytest.warns(TrainingWarning, match="passed over"):
+        assert latest_checkpoint(tmp_path) == str(tmp_path / names[0])
+
+
+def test_saves_in_an_unknown_subfolder_are_pointed_out(tmp_path):
+    (tmp_path / "out").mkdir()
+    torch.save(training_state(), tmp_path / "out/2.pt")
+    with pytest.warns(TrainingWarning, match="out has. To resume"):
+        assert latest_checkpoint(tmp_path) is None
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model_1.safetensors", "optimizer.bin", "optimizer_1.bin"])
+def test_accelerates_run_of_two_models(tmp_path, name):
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    models = torch.nn.Linear(2, 2), torch.nn.Linear(2, 3)
+    accelerator.prepare(*models, *(torch.optim.Adam(model.parameters()) for model in models))
+    for step in (9, 10):
+        accelerator.save_state(tmp_path / f"step_{step}")
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "step_10")
+    (tmp_path / "step_10" / name).unlink()
+    with pytest.raises(FileNotFoundError):
+        accelerator.load_state(tmp_path / "step_10")
+    with pytest.warns(TrainingWarning, match=f"{name} is missing"):
+        assert latest_checkpoint(tmp_path) == str(tmp_path / "step_9")
+    if "_1" not in name:  # a gap shows without the earlier save
+        shutil.rmtree(tmp_path / "step_9")
+        with pytest.raises(CorruptFileError, match=f"{name} is missing"):
+            latest_checkpoint(tmp_path)

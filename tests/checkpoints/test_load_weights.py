@@ -213,3 +213,22 @@ def test_a_buffer_that_no_checkpoint_has_is_named():
     model.register_buffer("table", torch.ones(1, device="meta"), persistent=False)
     with pytest.warns(TrainingWarning, match="table got no values"):
         load_weights(model, nn.Linear(1, 1).state_dict())
+
+
+@pytest.mark.parametrize("key", ["model", ""])
+def test_an_entry_that_nearly_fits_is_a_rival(key):
+    trained, ema, model = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3))
+    partial = {name: tensor for name, tensor in trained.state_dict().items() if name != "1.bias"}
+    state = ({key: partial} if key else partial) | {"ema": ema.state_dict()}
+    with pytest.raises(ValueError, match=f"choose one of 'ema', '{key}' with key="):
+        load_weights(model, state)
+    assert load_weights(model, state, key=key, strict=False).missing == ("1.bias",)
+    same(model[0], trained[0])
+
+
+def test_a_file_of_numpy_arrays(tmp_path):
+    trained, model = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    trained(torch.randn(3, 2))
+    torch.save({name: tensor.numpy() for name, tensor in trained.state_dict().items()}, tmp_path / "arrays.pt")
+    load_weights(model, tmp_path / "arrays.pt")
+    same(model, trained)

@@ -256,3 +256,10 @@ def test_a_save_of_version_1_resumes(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     with pytest.raises(NotImplementedError, match="Upgrade training-toolkit"):
         CheckpointManager(tmp_path / "later", model=model).resume()
+
+
+def test_a_string_that_looks_like_a_stored_tensor(tmp_path):
+    state = {"texts": ["__tensor__:x", '__tensor__:["a", [1], "float32", "cpu", false]', '__tensor__:"x"']}
+    CheckpointManager(tmp_path, holder=Holder(state)).save(1, extra=state)
+    (manager := CheckpointManager(tmp_path, holder=(holder := Holder()))).resume()
+    assert holder.state == manager.extra == state

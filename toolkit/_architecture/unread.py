@@ -101,4 +101,8 @@ def _could_be_sizes(value: object) -> bool:
 def _is_misspelling(name: str, keys: tuple[str, ...]) -> bool:
     import difflib
 
+    words = name.split("_")
+    for full in (key.split("_") for key in keys):  # a word is left out, as in `tie_embeddings`
+        if any(words == full[:gap] + full[gap + 1 :] for gap in range(1, len(full) - 1)):
+            return True
     return bool(difflib.get_close_matches(name, keys, n=1, cutoff=0.87))

@@ -3,7 +3,7 @@
 Both sides lose the parts that only a wrapper adds, such as `_orig_mod`. What may still differ is the start of the
 names: `state_dict.module.` in the file, `base_model.model.` in the model. So every pair of a saved prefix and a model's
 prefix is scored by how many tensors then agree in name and shape, and the best pair wins. No list of keys decides where
-the weights are. Two winners that use different tensors, such as a model and its EMA, are a question for the user.
+the weights are. A second entry that fits at least half as well, such as an EMA, is a question for the user.
 """
 
 import os
@@ -86,9 +86,17 @@ def match_names(
         for saved_prefix, model_prefix in sorted(candidates, key=lambda prefixes: len("".join(prefixes)))
         if NEUTRAL_PREFIX.fullmatch(saved_prefix.removeprefix(start)) or NEUTRAL_PREFIX.fullmatch(model_prefix)
     }
-    best = max(scores.values(), default=None)
-    winners = [prefixes for prefixes in scores if scores[prefixes] == best] or [(start, "")]
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    most_fitting, most_named = scores[ranked[0]] if ranked else (0, 0)
+    winners = [
+        prefixes
+        for prefixes in ranked
+        if (2 * scores[prefixes][0] >= most_fitting if most_fitting else scores[prefixes][1] == most_named)
+    ] or [(start, "")]
+    named = [prefixes for prefixes in winners if key is not None and prefixes[0] == start]
     saved_prefix, model_prefix = winners[0]
+    if named and set(candidates[named[0]].values()).isdisjoint(candidates[winners[0]].values()):
+        saved_prefix, model_prefix = named[0]
     pairs = candidates[saved_prefix, model_prefix]
     used = set(pairs.values())
     rivals = [prefix for prefix, other in winners if used.isdisjoint(candidates[prefix, other].values())]

@@ -14,12 +14,17 @@ from toolkit.errors import CorruptFileError, TrainingWarning
 
 _FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".pth.tar", ".pt.tar")
 _NUMBERED_FOLDER = re.compile(r"(?i)(checkpoint|ckpt|(global_)?step|iter|epoch)[-_=]?\d+(\.\d+)?|.*\.ckpt")
-# Where Accelerate and Lightning keep their saves, below the folder that they are given.
-_FOLDER_OF_SAVES = re.compile(r"checkpoints|lightning_logs|version_\d+")
+# Where Accelerate, Lightning and plain loops keep their saves, below the folder that they are given.
+_FOLDER_OF_SAVES = re.compile(r"(?i)(.*[-_])?(checkpoints?|ckpts?|saves|snapshots)|lightning_logs|version_\d+")
 _STEP = re.compile(r"(?i)(?:step|iter)[-_=]?(\d+)")
-_EPOCH = re.compile(r"(?i)epoch[-_=]?(\d+)")
-_COUNTED = re.compile(r"(?P<stem>.*?[-_a-zA-Z])(?P<count>\d+)(\.[a-z.]+)?")  # as in `checkpoint-500` and `vit_7.pth`
+_EPOCH = re.compile(r"(?i)(?:epoch|(?<![a-z\d])ep?)[-_=]?(\d+)")
+_COUNTED = re.compile(r"(?P<stem>|.*?[-_a-zA-Z])(?P<count>\d+)(\.[a-z.]+)?")  # as in `checkpoint-500` and `7.pth`
 _NAME_OF_A_SAVE = re.compile(r"(?i)ckpt|checkpoint|model|last|best|state")
+_TORCH_SAVE = re.compile(
+    rb"(?s)PK\x03\x04.{26}[^/]*/data\.pkl|\x80.{1,10}\x8a\x0al\xfc\x9c"
+)  # its zip and its older format
+# Unfinished files, and the parts of a trainer's final model.
+_NEVER_A_SAVE = re.compile(r".*\.(te?mp|part(ial)?)|(training_args|(diffusion_)?pytorch_model|adapter_model).*\.bin")
 _WEIGHTS_ALONE = "it has no optimizer state"
 _MOST_SHOWN = 5
 
@@ -34,17 +39,17 @@ class _Save:
     """Its step, if it is several numbered files, of which `path` is the model's."""
 
     @property
-    def number(self) -> tuple[str, int] | None:
+    def number(self) -> tuple[str, tuple[int, ...]] | None:
         """Its place in the run, and in what unit; None for a name such as `last.ckpt`."""
         if self.flat_step is not None:
-            return "step", self.flat_step
-        found = {"step": _STEP.search(self.path.name), "epoch": _EPOCH.search(self.path.name)}
-        for unit, match in found.items():
-            if match:
-                return unit, int(match[1])
+            return "step", (self.flat_step,)
+        found = {"epoch": _EPOCH.search(self.path.name), "step": _STEP.search(self.path.name)}
+        counts = {unit: int(match[1]) for unit, match in found.items() if match}
+        if counts:  # the epoch comes first, since the steps may start again in each
+            return " and ".join(counts), tuple(counts.values())
         counted = _COUNTED.fullmatch(self.path.name)
         is_a_version = counted and counted["stem"].endswith("-v")  # Lightning's `last-v1.ckpt`
-        return (counted["stem"], int(counted["count"])) if counted and not is_a_version else None
+        return (counted["stem"], (int(counted["count"]),)) if counted and not is_a_version else None
 
     @property
     def age(self) -> tuple[int, int]:
@@ -88,6 +93,10 @@ def latest_checkpoint(run_folder: str | os.PathLike[str]) -> str | None:
         if obstacle != _WEIGHTS_ALONE or save.number or _NAME_OF_A_SAVE.search(save.path.name):
             passed_over.append((save.path, obstacle))  # and a sound `class_weights.pt` is no save at all
     refuse_to_start_again(run, passed_over)
+    for folder in sorted(run.glob("[!.]*/")):  # it may be another run's, so it is for the user to choose
+        if os.access(folder, os.R_OK | os.X_OK) and any(save.number for save in _saves_in(folder)):
+            message = f"{run} has no save, but {folder} has. To resume from those, pass that folder"
+            warnings.warn(printable(message), TrainingWarning, stacklevel=2)
     return None
 
 
@@ -124,15 +133,23 @@ def _saves_in(folder: Path) -> Iterator[_Save]:
         yield from found or [_Save(folder)]
         return
     yield from found
-    yield from (
-        _Save(folder / name) for name in files if name.lower().endswith(_FILE_SUFFIXES) and name not in numbered
-    )
+    yield from (_Save(folder / name) for name in files if name not in numbered and _could_be_a_save(folder / name))
+
+
+def _could_be_a_save(file: Path) -> bool:
+    """By its name, which a broken save has too, or else by its first bytes."""
+    if file.name.lower().endswith(_FILE_SUFFIXES) or _NUMBERED_FOLDER.fullmatch(file.name.removesuffix(".bin")):
+        return True
+    if _NEVER_A_SAVE.fullmatch(file.name) or not os.access(file, os.R_OK):
+        return False
+    with file.open("rb") as stream:
+        return bool(_TORCH_SAVE.match(stream.read(512)))
 
 
 def _newest_first(found: list[_Save]) -> list[_Save]:
     """Numbers decide where they can, since copying a folder changes its dates. Dates decide between units."""
     by_unit: dict[str | None, list[_Save]] = {}
-    for save in sorted(found, key=lambda save: (save.number or ("", 0), save.age)):
+    for save in sorted(found, key=lambda save: (save.number or ("", ()), save.age)):
         by_unit.setdefault(save.number[0] if save.number else None, []).append(save)
     ordered = []
     while any(by_unit.values()):

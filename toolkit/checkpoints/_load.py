@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -26,11 +26,13 @@ from toolkit._names.matching import Match, Shapes, match_names, splits, still_mi
 from toolkit._names.misfit import folded
 from toolkit._names.renames import Rename, suggest_rename
 from toolkit.checkpoints._report import LoadReport, details
-from toolkit.checkpoints._source import SavedTensors, copy_whole, shape_of
+from toolkit.checkpoints._source import SavedTensors, copy_whole, is_lazy, shape_of
 from toolkit.errors import TrainingWarning, UnsupportedModelError
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
+    from toolkit._backends.torch.own_loaders import Trial
 
 State = dict[str, Any]
 
@@ -49,6 +51,8 @@ class _Plan:
     sources: dict[str, Converted]
     """For each of the model's names that the checkpoint fits."""
     report: LoadReport
+    loaders: dict[str, Trial | None]
+    """By prefix, the modules that load their sources themselves, and what each said if it had to be tried."""
 
 
 def load_weights(
@@ -92,7 +96,8 @@ def load_weights(
     state = model.state_dict(keep_vars=True)
     if not isinstance(source, Mapping):
         has_extra_state = not all(map(is_tensor, state.values()))  # which is no tensor, and so cannot be streamed
-        source = (hub.load_checkpoint if has_extra_state else hub.open_checkpoint)(source, **where)
+        tensors = None if has_extra_state else hub.open_checkpoint(source, **where)
+        source = tensors or hub.load_checkpoint(source, **where)  # nor can numpy's arrays
     elif where:
         raise TypeError(f"{', '.join(where)} cannot be used when the source is a mapping")
     saved = SavedTensors(source)
@@ -109,17 +114,34 @@ def refuse_placeholders(model: Module, consequence: str) -> None:
 
 def _best_plan(model: Module, state: State, saved: SavedTensors, key: str | None, rename: Rename | None) -> _Plan:
     """By the saved names, or else by those that the model's library would give them, as for fused experts."""
+    from toolkit._backends.torch.own_loaders import own_loaders, try_loading
+
     shapes = {name: shape_of(name, value) for name, value in state.items()}
+    loaders = own_loaders(model, state)
     ties = first_names(state)
     library_model = next(transformers_in(model), unwrapped(model))
 
     def plan(match: Match, tensors: Mapping[str, Converted], prefix: str) -> _Plan:
         found = {name: tensors[match.pairs[name]] for name in state if name in match.pairs}
         sources = {name: tensor for name, tensor in found.items() if tensor.shape == shapes[name]}
-        missing, unexpected = without_optional(library_model, still_missing(ties, found), match.unexpected)
+        strays = _by_model_name(match, loaders)
+        trials: dict[str, Trial | None] = dict.fromkeys(loaders)
+        filled, taken = set(sources), set()
+        for start, module in loaders.items():
+            own = {name for name in state if name.startswith(start)}
+            given = {name: found[name] for name in state if name in own and name in found}
+            given |= {name: tensors[old] for name, old in strays.items() if name.startswith(start)}
+            if given and not given.keys() == own <= filled:
+                trials[start] = trial = try_loading(module, start, {name: given[name].shape for name in given})
+                if trial:
+                    sources |= {name: tensor for name, tensor in given.items() if name not in trial.unexpected}
+                    taken |= {strays[name] for name in given if name in strays and name in sources}
+                    filled |= own.difference(trial.missing)
+        left_over = [name for name in match.unexpected if name not in taken]
+        missing, unexpected = without_optional(library_model, still_missing(ties, {*found, *filled}), left_over)
         unexpected = list(dict.fromkeys(source for name in unexpected for source in tensors[name].sources))
-        unfilled = set(still_missing(ties, sources))
-        reported = {*unexpected, *(source for tensor in found.values() for source in tensor.sources)}
+        unfilled = set(still_missing(ties, filled))
+        reported = {*unexpected, *(source for tensor in (found | sources).values() for source in tensor.sources)}
         prefixes = {"they were saved under": prefix, "the model has them under": match.model_prefix}
         report = LoadReport(
             loaded=tuple(name for name in state if name not in unfilled),
@@ -129,14 +151,14 @@ def _best_plan(model: Module, state: State, saved: SavedTensors, key: str | None
             ignored=tuple(name for name in saved.shapes if name not in reported),
             notes=tuple(f"{words} {prefix.removesuffix('.')}" for words, prefix in prefixes.items() if prefix),
         )
-        return _Plan(sources, report)
+        return _Plan(sources, report, trials)
 
     match = match_names(saved.shapes, shapes, key=key, rename=rename, ties=ties)
     best = plan(match, {name: Converted(shape, [name]) for name, shape in saved.shapes.items()}, match.saved_prefix)
     if not best.report.missing:
         return best
     if not callable(rename) and (rules := _suggestion(match, saved, shapes)):
-        best = _Plan(best.sources, dataclasses.replace(best.report, rename={**(rename or {}), **rules}))
+        best = dataclasses.replace(best, report=dataclasses.replace(best.report, rename={**(rename or {}), **rules}))
     # The names may have agreed best inside a part of the model, such as `language_model.`, so try each level above.
     for prefix, _ in reversed(list(splits(match.saved_prefix))):
         inside = {name.removeprefix(prefix): old for name, old in match.names.items() if name.startswith(prefix)}
@@ -146,6 +168,23 @@ def _best_plan(model: Module, state: State, saved: SavedTensors, key: str | None
             other = plan(rematch, {name: tensor.reading(inside) for name, tensor in converted.items()}, prefix)
             best = other if len(other.report.missing) < len(best.report.missing) else best
     return best
+
+
+def _by_model_name(match: Match, prefixes: Collection[str]) -> dict[str, str]:
+    """The unexpected saved names that lie under one of the model's `prefixes`, by the name that they have there."""
+    unexpected = set(match.unexpected)
+    bare = {
+        match.model_prefix + name.removeprefix(match.saved_prefix): old
+        for name, old in match.names.items()
+        if old in unexpected
+    }
+    starts = {prefix: without_wrappers(prefix) for prefix in prefixes}
+    return {
+        prefix + name.removeprefix(start): old
+        for prefix, start in starts.items()
+        for name, old in bare.items()
+        if name.startswith(start)
+    }
 
 
 def _suggestion(match: Match, saved: SavedTensors, shapes: Shapes) -> dict[str, str]:
@@ -171,7 +210,7 @@ def _check(plan: _Plan, state: State, saved: SavedTensors, *, strict: bool) -> N
     for name, tensor in plan.sources.items():
         for source in tensor.sources:
             saved.check_readable(source)
-        if name.endswith(EXTRA_STATE_SUFFIX):
+        if name.endswith(EXTRA_STATE_SUFFIX) or name not in state or is_lazy(state[name]):
             continue
         target, source = state[name], tensor.sources[0]
         saved.check_settable(source, target)
@@ -187,12 +226,15 @@ def _check(plan: _Plan, state: State, saved: SavedTensors, *, strict: bool) -> N
 
 
 def _copy(model: Module, state: State, plan: _Plan, saved: SavedTensors) -> None:
-    """Into the state dict's own tensors. Loading that dict then costs nothing, and runs the modules' hooks."""
+    """Into the state dict's own tensors, so that loading it costs nothing. A module's loader gets the saved ones."""
     import torch
 
-    ties = first_names(state)
-    sources = {ties[name]: tensor for name, tensor in plan.sources.items()}
-    on_meta = [name for name in sources if is_tensor(state[name]) and state[name].is_meta]
+    from toolkit._backends.torch.own_loaders import mark_as_old
+
+    ties, loaders = first_names(state), tuple(plan.loaders)
+    sources = {name if name.startswith(loaders) else ties[name]: tensor for name, tensor in plan.sources.items()}
+    to_fill = dict.fromkeys(ties[name] for name in plan.report.loaded)
+    on_meta = [name for name in to_fill if is_tensor(state[name]) and state[name].is_meta]
     if on_meta:
         unsaved = {id(buffer): name for name, buffer in model.named_buffers() if buffer.is_meta}
         for value in state.values():
@@ -201,13 +243,20 @@ def _copy(model: Module, state: State, plan: _Plan, saved: SavedTensors) -> None
     with torch.no_grad():
         for name in on_meta:
             _give_memory(state[name])
+            if name.startswith(loaders):
+                state[name].zero_()  # its loader may keep it, as batch norm does with a count that was not saved
+        for name in [name for name in state if name.startswith(loaders)]:
+            del state[name]
         for name, tensor in sources.items():
-            if name.endswith(EXTRA_STATE_SUFFIX):
-                state[name] = saved.read(tensor.sources[0])
+            if name.endswith(EXTRA_STATE_SUFFIX) or name.startswith(loaders):
+                state[name] = tensor.fuse(saved.read) if tensor.fuse else saved.read(tensor.sources[0])
             elif tensor.fuse:
                 copy_whole(tensor.fuse(saved.read), state[name])
             else:
                 saved.copy_into(tensor.sources[0], state[name])
+    for prefix, trial in plan.loaders.items():
+        if trial and trial.is_old:
+            mark_as_old(state, prefix)
     model.load_state_dict(state, strict=False)
     left = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
     if on_meta and left:

@@ -22,12 +22,20 @@ from toolkit._names.saves import Manifest
 from toolkit.checkpoints._ranks import on_every_rank, rank_and_world_size
 from toolkit.checkpoints._report import LoadReport, details
 from toolkit.checkpoints._saving import SHARED, WEIGHTS, bare_state, parameter_shapes, parameters_of
-from toolkit.checkpoints._source import SavedTensors, shape_of
+from toolkit.checkpoints._source import SavedTensors, is_lazy, shape_of
 from toolkit.checkpoints._states import Slot, Stateful, leaves, map_leaves, with_slots
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
+
+
+def _own_loaders(model: Any) -> list[tuple[str, str, Module]]:
+    """Each module that has a loader of its own, after its prefix in the model and its prefix in a save."""
+    from toolkit._backends.torch.own_loaders import own_loaders
+
+    loaders = own_loaders(model, model.state_dict(keep_vars=True))
+    return [(prefix, start, loaders[prefix]) for prefix, start in bare_keys(model, loaders).items()]
 
 
 class Resuming:
@@ -40,6 +48,7 @@ class Resuming:
         self._rank, world_size = rank_and_world_size()
         self.has_same_ranks = world_size == manifest.world_size
         self._skeleton: dict[str, Any] = {}
+        self._resized: dict[str, dict[str, str]] = {}  # by module, the saved name of each key that its loader shapes
         self._files: dict[str, SavedTensors] = {}  # by the name of a tensor
         self._sharded: dict[Path, dict[str, Tensor]] = {}  # what is still to be filled, by folder
 
@@ -100,6 +109,8 @@ class Resuming:
             self._check_can_be_resharded()
 
     def _check_module(self, name: str) -> None:
+        from toolkit._backends.torch.own_loaders import try_loading
+
         state = bare_state(self._objects[name])
         if any(is_tensor(value) and value.is_meta for value in state.values()):
             raise ValueError(f"{name} is on the meta device. Give it memory first, with to_empty()")
@@ -108,6 +119,16 @@ class Resuming:
                 self._files[slot.name].check_settable(slot.name, state[key])
         live = {key: shape_of(key, value) for key, value in state.items()}
         saved = {key: shape_of(key, value) for key, value in self._skeleton["objects"][name].items()}
+        self._resized[name] = {}
+        for prefix, start, loader in _own_loaders(self._objects[name]) if saved != live else ():
+            own = {prefix + key.removeprefix(start): key for key in saved if key.startswith(start)}
+            trial = try_loading(loader, prefix, {key: saved[bare] for key, bare in own.items()})
+            if trial == ([], [], False):
+                self._resized[name] |= {
+                    key: bare for key, bare in own.items() if live.get(bare) != saved[bare] or is_lazy(state[bare])
+                }
+                live = {key: shape for key, shape in live.items() if not key.startswith(start)}
+                live |= {bare: saved[bare] for bare in own.values()}
         if saved != live:
             misfit = LoadReport(
                 missing=tuple(key for key in live if key not in saved),
@@ -175,18 +196,24 @@ class Resuming:
     def _fill_module(self, name: str, module: Module) -> None:
         import torch
 
-        state = module.state_dict()
+        state, resized = module.state_dict(), self._resized[name]
+        saved = self._skeleton["objects"][name]
+        names = {key: bare for key, bare in bare_keys(module, state).items() if bare in saved} | resized
 
         def fill() -> None:
-            for key, bare in bare_keys(module, state).items():
-                value = self._skeleton["objects"][name][bare]
-                if isinstance(value, Slot) and not key.endswith(EXTRA_STATE_SUFFIX):
+            for key, bare in names.items():
+                value = saved[bare]
+                if isinstance(value, Slot) and not (key.endswith(EXTRA_STATE_SUFFIX) or key in resized):
                     self._fill(name, value, state[key])
                 else:
                     state[key] = self._read(name, value, {})
 
         on_every_rank(fill)
         self._fill_sharded()
+        loaders = tuple(prefix for prefix, _, _ in _own_loaders(module))
+        for key in names:
+            if key.startswith(loaders) and is_tensor(state[key]):
+                state[key] = state[key].clone()  # a loader may write to the module before it has read all
         with torch.no_grad():
             module.load_state_dict(state, strict=False)  # the names agree; bitsandbytes would refuse its own
 

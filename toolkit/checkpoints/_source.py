@@ -93,8 +93,12 @@ def copy_whole(value: Any, target: Any) -> None:
 
 
 def shape_of(name: str, value: object) -> tuple[int, ...]:
-    """A module's extra state may be anything, so it always fits."""
-    return () if name.endswith(EXTRA_STATE_SUFFIX) else tuple(getattr(value, "shape", ()))
+    """A module's extra state may be anything, so it always fits. A lazy tensor has no shape yet."""
+    return () if name.endswith(EXTRA_STATE_SUFFIX) or is_lazy(value) else tuple(getattr(value, "shape", ()))
+
+
+def is_lazy(value: object) -> bool:
+    return is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
 def _flattened(container: object, prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -54,17 +54,18 @@ def take_apart(state: object, name_of: Callable[[str], str]) -> tuple[object, di
     names: dict[Hashable, str] = {}
 
     def replace(path: str, value: object) -> object:
-        if is_tensor(value) and not _can_be_streamed(value):
-            value = value.detach()  # which makes a plain tensor of a subclass of Parameter, as bitsandbytes has
-        if not (is_tensor(value) and _can_be_streamed(value)):
+        if not is_tensor(value):
+            return _MARK + json.dumps(value) if isinstance(value, str) and value.startswith(_MARK) else value
+        original, value = value, value.detach()  # which makes bitsandbytes' parameters plain tensors
+        if not _can_be_streamed(value):
             return value
         if value.is_meta:
             raise ValueError(f"{name_of(path)} is on the meta device, and has no values to save")
-        if (key := identity(value)) not in names:
+        if (key := identity(original if is_dtensor(value) else value)) not in names:
             name = name_of(path)
             while name in tensors:  # as for the keys 0 and "0"
                 name += "_"
-            names[key], tensors[name] = name, value.detach()
+            names[key], tensors[name] = name, value
         slot = Slot(names[key], value.shape, dtype_name(value.dtype), value.device.type, is_dtensor(value))
         return _MARK + json.dumps(slot)
 
@@ -77,7 +78,10 @@ def with_slots(skeleton: object) -> object:
     def parse(_: str, value: object) -> object:
         if not (isinstance(value, str) and value.startswith(_MARK)):
             return value
-        name, shape, *rest = json.loads(value.removeprefix(_MARK))
+        parsed = json.loads(value.removeprefix(_MARK))
+        if isinstance(parsed, str):  # the user's own string, which starts like a slot
+            return parsed
+        name, shape, *rest = parsed
         return Slot(name, tuple(shape), *rest)
 
     return map_leaves(parse, skeleton)
@@ -139,6 +143,7 @@ def as_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview
 
 def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
     """Each view is valid until the next is asked for. `numpy()` would stop FSDP from ever freeing the storage."""
-    for piece in flat_pieces(tensor, _PIECE_ELEMENTS):
+    is_ready = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and tensor.numel()
+    for piece in [tensor] if is_ready else flat_pieces(tensor, _PIECE_ELEMENTS):
         on_host = piece.cpu()
         yield memoryview((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))

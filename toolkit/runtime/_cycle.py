@@ -3,7 +3,8 @@
 A shuffle is decided by the random state at the start of a pass, which dropout has long since moved on. So that state
 is kept. To resume, the generators are set back to it, the pass is started again and wound forward, and the generators
 are returned to the present before the first new sample is loaded. A DataLoader is wound forward in its sampler, which
-loads nothing.
+loads nothing. A sampler may also draw as it goes, and workers ask for its batches some steps early, so the state that
+those draws found is kept as well.
 """
 
 import itertools
@@ -11,8 +12,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
+from toolkit._backends.random_draws import MOST_DRAWS_KEPT, Draws, recorded, replayed
 from toolkit._backends.random_state import RandomState, generators_in
-from toolkit._backends.torch.dataloader import can_skip, has_live_workers, resume_pass
+from toolkit._backends.torch.dataloader import can_skip, has_live_workers, record_sampler, resume_pass
 from toolkit.errors import TrainingWarning
 
 _T = TypeVar("_T")
@@ -28,6 +30,7 @@ class Cycle(Iterator[_T]):
         self._position = 0
         self._first_epochs: list[int] | None = None
         self._start_of_pass: dict[str, Any] | None = None
+        self._draws: Draws = {}
         self._own_generators = RandomState(generators_in(_parts(iterable)))
 
     def __next__(self) -> _T:
@@ -52,6 +55,7 @@ class Cycle(Iterator[_T]):
             "length": _length(self._iterable),
             "first_epochs": self._first_epochs,
             "start_of_pass": self._start_of_pass,
+            "draws": dict(self._draws),
             "generators": self._own_generators.state_dict(),
             "loader": self._iterable.state_dict() if _has_own_state(self._iterable) else None,  # type: ignore[attr-defined]
         }
@@ -64,6 +68,15 @@ class Cycle(Iterator[_T]):
             warnings.warn(
                 f"a pass had {state['length']:,} batches when it was saved and now has {length:,}, so it goes on from "
                 f"the same share of the way, at batch {position:,}",
+                TrainingWarning,
+                stacklevel=2,
+            )
+        self._draws = dict(state.get("draws", {}))
+        if len(self._draws) == MOST_DRAWS_KEPT:
+            warnings.warn(
+                f"the loader draws from the global random state as it goes, and its last {MOST_DRAWS_KEPT} draws were "
+                "saved. If a batch depends on earlier ones, the rest of this pass will differ. Give the sampler or the "
+                "dataset a generator of its own",
                 TrainingWarning,
                 stacklevel=2,
             )
@@ -80,28 +93,35 @@ class Cycle(Iterator[_T]):
         if type(self._source) in (list, tuple, range):  # nothing in them is random
             return itertools.islice(self._source, self._position, None)
         randomness = RandomState.of_the_host(self._own_generators.generators)
-        if not (self._position and self._start_of_pass):
+        if self._position and self._start_of_pass:
+            present = randomness.state_dict()
+            try:
+                iterator = self._wind_forward(self._start_of_pass, randomness)
+            finally:
+                randomness.load_state_dict(present)
+        else:
             self._start_of_pass = {"random": randomness.state_dict(), "had_workers": has_live_workers(self._source)}
-            return iter(self._source)
+            self._draws = {}
+            iterator = iter(self._source)
+        if _has_own_state(self._iterable) or not hasattr(self._iterable, "dataset"):
+            return iterator
+        if not can_skip(self._iterable):
+            return recorded(iterator, self._draws, self._position)
+        record_sampler(self._iterable, iterator, self._draws, self._position)
+        return iterator
 
-        start, present = self._start_of_pass, randomness.state_dict()
-
+    def _wind_forward(self, start: Mapping[str, Any], randomness: RandomState) -> Iterator[_T]:
         def rewind() -> None:
             randomness.load_state_dict(start["random"])
 
-        def catch_up() -> None:
-            randomness.load_state_dict(present)
-
+        position = self._position
         if can_skip(self._iterable) and not _has_own_state(self._iterable):
-            self._source, iterator = resume_pass(self._iterable, self._position, start["had_workers"], rewind, catch_up)
+            self._source, iterator = resume_pass(self._iterable, position, start["had_workers"], self._draws, rewind)
             return iterator
         rewind()
-        try:
-            iterator = iter(self._source)
-            if not _has_own_state(self._iterable):
-                next(itertools.islice(iterator, self._position, self._position), None)
-        finally:
-            catch_up()
+        iterator = iter(self._source)
+        if not _has_own_state(self._iterable):
+            next(itertools.islice(replayed(iterator, self._draws), position, position), None)
         return iterator
 
     def _end_pass(self) -> None:

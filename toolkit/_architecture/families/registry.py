@@ -36,6 +36,19 @@ _ACTIVATION_KEYS = (
     "mlp_hidden_act",
     "mamba_hidden_act",
 )
+# Their config classes refuse a width that the heads do not divide, even if `head_dim` is given.
+_HEADS_DIVIDE_THE_WIDTH = {
+    "arcee",
+    "cwm",
+    "deepseek_v2",
+    "exaone",
+    "gemma2",
+    "gemma3_text",
+    "internlm3",
+    "llama",
+    "minicpm3",
+    "vaultgemma",
+}
 
 
 def family(model_type: str, *classes: str) -> Decorator:
@@ -79,6 +92,8 @@ def read_layers(values: Values) -> Layers:
         # A reader counts an activation's parameters only if its family has such an activation by default.
         if key not in known.defaults and str(values.get(key)) in ACTIVATION_PARAMETERS:
             raise config.unsupported(f"the learned activation {values[key]!r}")
+    if model_type in _HEADS_DIVIDE_THE_WIDTH:
+        config.quotient("hidden_size", "num_attention_heads")
     layers = known.read(config)
     if "per_layer_config" not in config.keys_read:
         config.require("per_layer_config", {})

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from toolkit._backends.random_draws import Draws, recorded, replayed
+
 
 class _SkippingSampler:
     """Passes on a sampler's indices. It can leave out the first of a pass, or all."""
@@ -17,20 +19,13 @@ class _SkippingSampler:
         self._sampler = sampler
         self.is_muted = False
         self.skip = 0
-        self.after_skipping: Callable[[], None] = lambda: None
+        self.draws: Draws = {}
 
     def __iter__(self) -> Iterator[object]:
         # The sampler is asked now and read later, as without us: either step may draw random numbers.
-        return iter(()) if self.is_muted else self._indices(iter(self._sampler))
-
-    def _indices(self, indices: Iterator[object]) -> Iterator[object]:
-        skip, self.skip = self.skip, 0
-        if skip:
-            try:
-                next(itertools.islice(indices, skip, skip), None)
-            finally:
-                self.after_skipping()
-        yield from indices
+        if self.is_muted:
+            return iter(())
+        return itertools.islice(replayed(iter(self._sampler), self.draws), self.skip, None)
 
 
 def can_skip(loader: Any) -> bool:
@@ -46,30 +41,32 @@ def has_live_workers(loader: Any) -> bool:
     return can_skip(loader) and loader._iterator is not None
 
 
-def resume_pass(
-    loader: Any, position: int, had_workers: bool, rewind: Callable[[], None], catch_up: Callable[[], None]
-) -> tuple[Any, Iterator[Any]]:
-    """A copy of `loader`, and its iterator at batch `position`.
+def record_sampler(loader: Any, iterator: Any, draws: Draws, position: int) -> None:
+    """Keep the draws of the sampler behind a new iterator. torch's samplers draw only at the start of a pass."""
+    samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    if not all(type(sampler).__module__.startswith(("torch.utils.data.", "builtins")) for sampler in samplers):
+        prefetched = getattr(iterator, "_send_idx", 0)
+        iterator._sampler_iter = recorded(iterator._sampler_iter, draws, position + prefetched)
 
-    `rewind` is called just before the pass starts, and `catch_up` before this process loads a sample.
-    """
+
+def resume_pass(
+    loader: Any, position: int, had_workers: bool, draws: Draws, rewind: Callable[[], None]
+) -> tuple[Any, Iterator[Any]]:
+    """A copy of `loader`, and its iterator at batch `position`. `rewind` is called just before the pass starts."""
     clone = copy.copy(loader)
     clone._iterator = None
     sampler = _SkippingSampler(loader._index_sampler)
     vars(clone)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
-    try:
-        if had_workers:
-            sampler.is_muted = True
-            iter(clone)
-            sampler.is_muted = False
-        sampler.skip = position
-        if not loader.num_workers:  # the first `next` will skip, and go straight on to load
-            sampler.after_skipping = catch_up
-        rewind()
-        iterator = iter(clone)
-    except BaseException:
-        catch_up()
-        raise
-    if loader.num_workers:
-        catch_up()
+    if had_workers:
+        sampler.is_muted = True
+        iter(clone)
+        sampler.is_muted = False
+    sampler.draws.update(draws)
+    sampler.skip = position if loader.num_workers else 0  # workers are sent their first batches at once
+    rewind()
+    iterator = iter(clone)
+    if not loader.num_workers:
+        next(itertools.islice(iterator._sampler_iter, position, position), None)
+    sampler.skip = 0
+    sampler.draws.clear()
     return clone, iterator

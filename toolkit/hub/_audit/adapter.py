@@ -86,11 +86,13 @@ def _compare(base: Module, config: Config, saved: Shapes) -> Misfit:
     model = build_without_memory(lambda: peft.get_peft_model(base, adapter_config))
     written = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     marker = "prompt_" if adapter_config.is_prompt_learning else PEFT_TYPE_TO_PREFIX_MAPPING[adapter_config.peft_type]
-    expected = {name: tuple(tensor.shape) for name, tensor in written.items() if marker in name}
-    found: Shapes = {name: shape for name, shape in saved.items() if marker in name}
+    # What the layers share, such as VeRA's projections, lies outside the base model.
+    own = {name for name in written if marker in name or not name.startswith("base_model.model.")}
+    expected = {name: tuple(tensor.shape) for name, tensor in written.items() if name in own}
+    found: Shapes = {name: shape for name, shape in saved.items() if marker in name or name in own}
     if not expected.keys() <= found.keys():
         found = _as_peft_loads(model, adapter_config, found)
-    modules_to_save = {name: saved.get(name, tensor.shape) for name, tensor in written.items() if marker not in name}
+    modules_to_save = {name: saved.get(name, tensor.shape) for name, tensor in written.items() if name not in own}
     return _misfit(
         {**found, **{name: saved[name] for name in modules_to_save if name in saved}}, expected | modules_to_save
     )

@@ -12,6 +12,7 @@ from toolkit._names import saves
 from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._audit import trainers
 from toolkit.hub._audit.findings import Findings, Use
+from toolkit.hub._audit.model import check_generation_config
 from toolkit.hub._audit.optimizer import check_optimizer
 from toolkit.hub._audit.pretrained import check_pretrained, read_config
 from toolkit.hub._audit.rivals import check_rival
@@ -93,9 +94,7 @@ class FolderCheck:
             self.findings.add_problem(f"{names.LATEST} is missing, by which DeepSpeed finds its save", Use.RESUMING)
         if not saves.is_managed(path):
             everything = [*listing, *subfolders]
-            trainers.check_training_state(
-                path.resolve().name, everything, self._world_size, self._engine, self.findings
-            )
+            trainers.check_training_state(path.resolve(), everything, self._world_size, self._engine, self.findings)
         # Without the model, nothing shows whether `save_pretrained` split tensors that the optimizer saw whole.
         model = self._models.get(self.folder)
         may_be_split = model is None and {"config.json", "generation_config.json"} & set(listing)
@@ -196,11 +195,15 @@ class FolderCheck:
         if path.stat().st_size > MAX_INDEX_BYTES:
             self.findings.notes.append(f"{name} was too large to check")
         elif base_name in _LIBRARY_JSON:
-            read_config(self.source, name, self.findings, _LIBRARY_JSON[base_name])
+            values = read_config(self.source, name, self.findings, _LIBRARY_JSON[base_name])
+            if base_name == "trainer_state.json":
+                trainers.check_trainer_state(values, name, self.findings)
         elif base_name == "generation_config.json":
             loaders_view = Findings()
             try:
-                read_config(self.source, name, loaders_view)
+                values = read_config(self.source, name, loaders_view)
+                if not loaders_view.problems:
+                    check_generation_config(values, name, self._models.get(posixpath.dirname(name)), self.findings)
             except CorruptFileError as error:
                 loaders_view.add_error(error)
             self.findings.notes += [

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -62,8 +64,11 @@ def describes_a_model(config: Config) -> bool:
 def check_model(config: Config, name: str, saved: Shapes, findings: Findings) -> Module | None:
     """Check the weights against the config called `name`. Returns the model, if it could be built."""
     has_own_code = any(key.startswith("AutoModel") for key in config.get("auto_map") or ())
+    if not has_own_code and (refusal := _refusal(config)):
+        findings.add_problem(f"{name} describes no model that can be built: {refusal}", Use.LOADING)
+        return None
     try:
-        model = build(config)
+        model = build(config, _attention_in(config))
     except UnsupportedModelError as error:
         cause = error.__cause__
         is_invalid = isinstance(cause, _FAULTS_OF_A_CONFIG) or "Validation" in type(cause).__name__
@@ -74,6 +79,9 @@ def check_model(config: Config, name: str, saved: Shapes, findings: Findings) ->
             findings.notes.append(f"names and shapes were not checked against {name}: {reason}")
             check_not_compiled(saved, findings)
         return None
+    if not has_own_code and config.get("architectures") and _is_of_another_type(model, config):
+        # The Auto classes go by `model_type`, and not by the class that the config names.
+        return check_model({**config, "architectures": None}, name, saved, findings)
     with libraries_silenced():
         converted = as_the_library_loads(model, saved)
     findings.loaded_shapes.update(tensor.shape for tensor in converted.values())
@@ -87,7 +95,57 @@ def check_model(config: Config, name: str, saved: Shapes, findings: Findings) ->
     return model
 
 
-def build(config: Config) -> Module:
+def _refusal(config: Config) -> str | None:
+    """Why `from_pretrained` would fail before it builds anything. A class that is not installed is no such reason."""
+    if "_diffusers_version" in config:
+        return None
+    with libraries_silenced():
+        import transformers
+
+        if config["model_type"] not in transformers.CONFIG_MAPPING:
+            is_installed = any(hasattr(transformers, str(name)) for name in config.get("architectures") or ())
+            return f"it knows the class, but no model_type {config['model_type']!r}" if is_installed else None
+        try:
+            _check_depth(config)
+            transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+            if config.get("quantization_config") is not None:
+                from transformers.quantizers import AutoHfQuantizer
+
+                AutoHfQuantizer.supports_quant_method(config["quantization_config"])
+        except (AttributeError, *_FAULTS_OF_A_CONFIG) as error:
+            return one_line(error)
+        except (
+            Exception
+        ):  # building the model raises it again, and tells a fault of the config from one of this machine
+            return None
+    return None
+
+
+def _attention_in(config: Config) -> str:
+    """The attention that the config asks for, unless it depends on the machine or would be fetched from the Hub."""
+    asked = config.get("attn_implementation")
+    return asked if isinstance(asked, str) and not re.search("flash|flex|/", asked) else "eager"
+
+
+def _is_of_another_type(model: Module, config: Config) -> bool:
+    """A part of a model has a type that starts like the whole's, as `gemma3_text` does."""
+    own, given = getattr(getattr(model, "config_class", None), "model_type", ""), config.get("model_type", "")
+    return not (own.startswith(given) or given.startswith(own))
+
+
+def check_generation_config(values: Config, name: str, model: Module | None, findings: Findings) -> None:
+    """`from_pretrained` reads it for a model that can generate, and fails on a value that it refuses."""
+    if getattr(model, "can_generate", bool)():
+        import transformers
+
+        try:
+            with libraries_silenced():
+                transformers.GenerationConfig.from_dict(dict(values))
+        except (AttributeError, *_FAULTS_OF_A_CONFIG) as error:
+            findings.add_problem(f"transformers refuses {name}: {one_line(error)}", Use.LOADING)
+
+
+def build(config: Config, attention: str = "eager") -> Module:
     """The model of a transformers or diffusers config, without memory."""
     from toolkit._tracing.failures import explained
     from toolkit._tracing.models.from_config import build_without_memory, model_from_config
@@ -95,7 +153,7 @@ def build(config: Config) -> Module:
     with libraries_silenced(), explained("build the model", ""):
         _check_depth(config)
         if "_diffusers_version" not in config:
-            return model_from_config(config, attention="eager")
+            return model_from_config(config, attention=attention)
         import diffusers
 
         settings = {key: value for key, value in config.items() if key != "quantization_config"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import posixpath
 from collections import Counter
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from toolkit._base.text import abridge
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # Only `save_pretrained` writes these, so beside them a config has been lost.
 _BESIDE_A_CONFIG = {"generation_config.json", "preprocessor_config.json"}
+_WRITTEN_BY = {"_diffusers_version": "diffusers", "transformers_version": "transformers"}
 
 
 def check_models(
@@ -52,6 +54,8 @@ def check_pretrained(source: Source, entry: str, headers: Headers, access: Acces
         listing = set(source.listing(folder))
         # Trainer saves the tokenizer with a model of any class, which then has no config.
         has_tokenizer = "tokenizer_config.json" in listing and "training_args.bin" not in listing
+        if "adapter_config.json" in listing:
+            _check_file_name(entry, "peft", listing, findings)
         if library in ("peft", "diffusers") or (library and (has_tokenizer or listing & _BESIDE_A_CONFIG)):
             findings.add_problem(f"{config_name} is missing, so from_pretrained cannot build the model", Use.LOADING)
         elif library:
@@ -63,6 +67,11 @@ def check_pretrained(source: Source, entry: str, headers: Headers, access: Acces
     except CorruptFileError as error:
         findings.add_error(error)
         config = None
+    if config and library != "peft" and config.get("transformers_weights") != file_name:
+        if owner := next(filter(config.__contains__, _WRITTEN_BY), None):
+            _check_file_name(entry, _WRITTEN_BY[owner], source.listing(folder), findings)
+        if "transformers_version" in config and not (describes_a_model(config) or config.get("auto_map")):
+            findings.add_problem(f'{config_name} has no "model_type", on which the Auto classes fail', Use.LOADING)
     model, problems_before = None, len(findings.problems)
     shapes = {name: header.shape for name, header in headers.items()}
     if shapes and config is not None and library == "peft":
@@ -74,6 +83,15 @@ def check_pretrained(source: Source, entry: str, headers: Headers, access: Acces
     if library and is_index_name(file_name):
         _check_index(source, entry, findings, is_model_whole=bool(model) and len(findings.problems) == problems_before)
     return model
+
+
+def _check_file_name(entry: str, library: str, listing: Collection[str], findings: Findings) -> None:
+    """The library that wrote a config looks for the weights beside it under a few names only."""
+    name = posixpath.basename(entry)
+    is_for_from_pretrained = (".safetensors" in name or ".bin" in name) and not name.startswith("pytorch_model_fsdp")
+    if is_for_from_pretrained and library not in map(names.library_of, [name, *listing]):
+        usual = abridge(names.NAMES_BY_LIBRARY[library], 2)
+        findings.add_problem(f"{library} does not look for {entry}. Give it one of these names: {usual}")
 
 
 def read_config(source: Source, name: str, findings: Findings, prevents: Use = Use.BOTH) -> Config:

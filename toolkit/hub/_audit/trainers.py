@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from toolkit._base.text import abridge
@@ -14,6 +15,13 @@ _TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
 _OPTIMIZER = re.compile(r"optimizer(\.pt|\.bin|_0|(_0)?_rank\d+\.bin)|rank\d+-of-\d+-optimizer\.pt")
 _FSDP_WEIGHTS_BY_OPTIMIZER = {"optimizer.bin": "pytorch_model_fsdp.bin", "optimizer_0": FSDP_SUBFOLDER}
 _ACCELERATE_FILE = re.compile(r"random_states_\d+\.pkl|scheduler\.bin")
+# `save_state` numbers its objects of each kind: `model.safetensors`, then `model_1.safetensors`.
+_ACCELERATE_OBJECT = re.compile(
+    r"(?P<stem>(pytorch_)?(?P<kind>model|optimizer|scheduler|custom_checkpoint))(_(?P<index>\d{1,3}))?"
+    r"(?P<suffix>\.(safetensors|bin|pkl))"
+)
+_NUMBERED_SAVE = re.compile(r"(?P<stem>.*?)(?P<number>\d+)")
+_NAME_OF_A_STEP = re.compile(r"(?i)checkpoint|ckpt|step|iter|epoch")  # `run_1` and `run_2` may hold other objects
 _MOST_RANKS = 100_000  # so that a damaged count cannot take for ever
 
 EngineState = Mapping[str, Any]
@@ -21,16 +29,16 @@ EngineState = Mapping[str, Any]
 
 
 def check_training_state(
-    folder_name: str, names: Collection[str], world_size: int, engine: EngineState | None, findings: Findings
+    folder: Path, names: Collection[str], world_size: int, engine: EngineState | None, findings: Findings
 ) -> None:
     """`names` are the folder's files and subfolders, and `world_size` is what Trainer's arguments record, or 1."""
     has_optimizer = engine is not None or any(map(_OPTIMIZER.fullmatch, names))
     has_arguments = "training_args.bin" in names
-    is_in_a_run = bool(_TRAINER_FOLDER.fullmatch(folder_name))
+    is_in_a_run = bool(_TRAINER_FOLDER.fullmatch(folder.name))
     has_more = has_optimizer or any(name.startswith(("rng_state", "scheduler.pt")) for name in names)
     findings.has_training_state |= has_optimizer
     if any(map(_ACCELERATE_FILE.fullmatch, names)) or ("optimizer.bin" in names and not has_arguments):
-        lacking = _lacking_for_accelerate(names, has_optimizer)
+        lacking = _lacking_objects(folder, names) | _lacking_for_accelerate(names, has_optimizer)
     elif _TRAINER_STATE in names and has_more:
         lacking = _lacking_for_trainer(names, has_optimizer, world_size, engine)
     elif _TRAINER_STATE not in names and ((has_arguments and has_more) or (is_in_a_run and _could_be_trainers(names))):
@@ -81,6 +89,42 @@ def _lacking_for_accelerate(names: Collection[str], has_optimizer: bool) -> dict
     if absent := absent_ranks("random_states_{}.pkl", names):
         lacking[abridge(absent, 3)] = "Accelerate writes it last, so the save may be partial"
     return lacking
+
+
+def _lacking_objects(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Nothing lists Accelerate's objects. A gap in their numbers shows a lost one, and so does the save before."""
+    present = _accelerate_objects(names)
+    expected = {}
+    for (kind, count), match in present.items():
+        for index in range(count):
+            number = f"_{index}" if index or kind == "custom_checkpoint" else ""
+            expected[kind, index] = f"{match['stem']}{number}{match['suffix']}", f"there is a {match[0]}"
+    if previous := _previous_save(folder):
+        for key, match in _accelerate_objects(path.name for path in previous.iterdir()).items():
+            expected[key] = match[0], f"{previous.name} has it"
+    return {name: f"{why}, and load_state would fail" for key, (name, why) in expected.items() if key not in present}
+
+
+def _accelerate_objects(names: Iterable[str]) -> dict[tuple[str, int], re.Match[str]]:
+    matches = filter(None, map(_ACCELERATE_OBJECT.fullmatch, sorted(names)))
+    return {(match["kind"], int(match["index"] or 0)): match for match in matches}
+
+
+def _previous_save(folder: Path) -> Path | None:
+    """Accelerate's last finished save beside this one, whose name differs only in a lower number."""
+    own = _NUMBERED_SAVE.fullmatch(folder.name)
+    if not (own and _NAME_OF_A_STEP.search(own["stem"])):
+        return None
+    matches = (_NUMBERED_SAVE.fullmatch(path.parent.name) for path in folder.parent.glob("*/random_states_0.pkl"))
+    saves = {int(match["number"]): match[0] for match in matches if match and match["stem"] == own["stem"]}
+    earlier = [number for number in saves if number < int(own["number"])]
+    return folder.with_name(saves[max(earlier)]) if earlier else None
+
+
+def check_trainer_state(state: Mapping[str, Any], name: str, findings: Findings) -> None:
+    """Trainer takes a default for what the file lacks, and then fails or starts from step 0."""
+    if not isinstance(state.get("global_step"), int):
+        findings.add_problem(f'{name} has no "global_step", so Trainer cannot resume from it', Use.RESUMING)
 
 
 def absent_ranks(template: str, names: Iterable[str], at_least: int = 1) -> list[str]:
