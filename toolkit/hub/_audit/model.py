@@ -61,6 +61,13 @@ def describes_a_model(config: Config) -> bool:
     return isinstance(config.get("model_type"), str) or "_diffusers_version" in config
 
 
+def names_an_installed_class(config: Config) -> bool:
+    with libraries_silenced():
+        import transformers
+
+        return any(hasattr(transformers, str(name)) for name in config.get("architectures") or ())
+
+
 def check_model(config: Config, name: str, saved: Shapes, findings: Findings) -> Module | None:
     """Check the weights against the config called `name`. Returns the model, if it could be built."""
     has_own_code = any(key.startswith("AutoModel") for key in config.get("auto_map") or ())
@@ -103,8 +110,8 @@ def _refusal(config: Config) -> str | None:
         import transformers
 
         if config["model_type"] not in transformers.CONFIG_MAPPING:
-            is_installed = any(hasattr(transformers, str(name)) for name in config.get("architectures") or ())
-            return f"it knows the class, but no model_type {config['model_type']!r}" if is_installed else None
+            reason = f"transformers knows its class, but no model_type {config['model_type']!r}"
+            return reason if names_an_installed_class(config) else None
         try:
             _check_depth(config)
             transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
@@ -114,9 +121,7 @@ def _refusal(config: Config) -> str | None:
                 AutoHfQuantizer.supports_quant_method(config["quantization_config"])
         except (AttributeError, *_FAULTS_OF_A_CONFIG) as error:
             return one_line(error)
-        except (
-            Exception
-        ):  # building the model raises it again, and tells a fault of the config from one of this machine
+        except Exception:  # building the model raises it again, and judges it
             return None
     return None
 

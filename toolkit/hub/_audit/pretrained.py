@@ -12,7 +12,7 @@ from toolkit._base.text import abridge
 from toolkit.errors import CorruptFileError, MissingFileError, UnreachableError
 from toolkit.hub._audit.adapter import check_adapter
 from toolkit.hub._audit.findings import Findings, Use
-from toolkit.hub._audit.model import Config, check_model, describes_a_model
+from toolkit.hub._audit.model import Config, check_model, describes_a_model, names_an_installed_class
 from toolkit.hub._checkpoint import Checkpoint, names
 from toolkit.hub._checkpoint.shards import Headers
 from toolkit.hub._formats import is_index_name, parse_saved_json
@@ -68,9 +68,11 @@ def check_pretrained(source: Source, entry: str, headers: Headers, access: Acces
         findings.add_error(error)
         config = None
     if config and library != "peft" and config.get("transformers_weights") != file_name:
-        if owner := next(filter(config.__contains__, _WRITTEN_BY), None):
-            _check_file_name(entry, _WRITTEN_BY[owner], source.listing(folder), findings)
-        if "transformers_version" in config and not (describes_a_model(config) or config.get("auto_map")):
+        owner = next((owner for key, owner in _WRITTEN_BY.items() if key in config), library)
+        if owner and owner != library:
+            _check_file_name(entry, owner, source.listing(folder), findings)
+        is_untyped = "architectures" in config and not (describes_a_model(config) or config.get("auto_map"))
+        if is_untyped and names_an_installed_class(config):
             findings.add_problem(f'{config_name} has no "model_type", on which the Auto classes fail', Use.LOADING)
     model, problems_before = None, len(findings.problems)
     shapes = {name: header.shape for name, header in headers.items()}
