@@ -1,4 +1,7 @@
-"""Replaying an iterator that draws from the global generators as it goes, between the draws of the training steps."""
+"""Replaying an iterator that draws from the global generators as it goes, between the draws of the training steps.
+
+Run on torch 2.6 and 2.14.
+"""
 
 import itertools
 from collections.abc import Iterator

@@ -41,6 +41,11 @@ def build_default_class(config: PretrainedConfig, dtype: torch.dtype | None) -> 
     return model
 
 
+def attention_of(config: Any) -> object:
+    """The attention that a config object asks for. transformers 4 drops the one in a config.json."""
+    return config._attn_implementation
+
+
 def set_attention(config: PretrainedConfig, implementation: str | None) -> None:
     """Choose the attention of the model that `config` will build. With None, transformers chooses."""
     config._attn_implementation = implementation

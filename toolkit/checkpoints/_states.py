@@ -56,17 +56,17 @@ def take_apart(state: object, name_of: Callable[[str], str]) -> tuple[object, di
     def replace(path: str, value: object) -> object:
         if not is_tensor(value):
             return _MARK + json.dumps(value) if isinstance(value, str) and value.startswith(_MARK) else value
-        original, value = value, value.detach()  # which makes bitsandbytes' parameters plain tensors
-        if not _can_be_streamed(value):
-            return value
+        is_sharded = is_dtensor(value)
+        if not (is_sharded or _is_plain(value) or _is_plain(value := value.detach())):
+            return value  # `detach` makes a plain tensor of a subclass of Parameter, as bitsandbytes has
         if value.is_meta:
             raise ValueError(f"{name_of(path)} is on the meta device, and has no values to save")
-        if (key := identity(original if is_dtensor(value) else value)) not in names:
+        if (key := identity(value)) not in names:
             name = name_of(path)
             while name in tensors:  # as for the keys 0 and "0"
                 name += "_"
-            names[key], tensors[name] = name, value
-        slot = Slot(names[key], value.shape, dtype_name(value.dtype), value.device.type, is_dtensor(value))
+            names[key], tensors[name] = name, value.detach() if value.requires_grad else value
+        slot = Slot(names[key], value.shape, dtype_name(value.dtype), value.device.type, is_sharded)
         return _MARK + json.dumps(slot)
 
     return map_leaves(replace, state), tensors
@@ -105,11 +105,12 @@ def leaves(value: object) -> dict[str, object]:
     return found
 
 
-def _can_be_streamed(tensor: Tensor) -> bool:
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether safetensors can hold it."""
     import torch
 
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return is_dtensor(tensor) or (is_plain and dtype_name(tensor.dtype) in _CODES)
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and dtype_name(tensor.dtype) in _CODES
 
 
 def fingerprint(tensor: Tensor) -> Hashable:

@@ -85,7 +85,7 @@ def _without_memory(module: Module) -> Module:
     tensor: Any
     for tensor in [*module.parameters(), *module.buffers(), *attributes]:
         if is_lazy(tensor):
-            replacements[id(tensor)] = type(tensor)(device="meta")
+            replacements[id(tensor)] = type(tensor)(device="meta")  # type: ignore[call-arg]
         else:
             blank = torch.empty_like(tensor, device="meta")
             replacements[id(tensor)] = Parameter(blank, False) if isinstance(tensor, Parameter) else blank

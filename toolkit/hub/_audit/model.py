@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from toolkit._backends.loading import Converted, as_the_library_loads, without_optional
+from toolkit._backends.transformers import attention_of
 from toolkit._backends.wrappers import COMPILED
 from toolkit._base.text import counted, printable
 from toolkit._inventory.ties import first_names
@@ -75,7 +76,7 @@ def check_model(config: Config, name: str, saved: Shapes, findings: Findings) ->
         findings.add_problem(f"{name} describes no model that can be built: {refusal}", Use.LOADING)
         return None
     try:
-        model = build(config, _attention_in(config))
+        model = build(config)
     except UnsupportedModelError as error:
         cause = error.__cause__
         is_invalid = isinstance(cause, _FAULTS_OF_A_CONFIG) or "Validation" in type(cause).__name__
@@ -128,7 +129,11 @@ def _refusal(config: Config) -> str | None:
 
 def _attention_in(config: Config) -> str:
     """The attention that the config asks for, unless it depends on the machine or would be fetched from the Hub."""
-    asked = config.get("attn_implementation")
+    import transformers
+
+    if "attn_implementation" not in config or config["model_type"] not in transformers.CONFIG_MAPPING:
+        return "eager"
+    asked = attention_of(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config))))
     return asked if isinstance(asked, str) and not re.search("flash|flex|/", asked) else "eager"
 
 
@@ -150,7 +155,7 @@ def check_generation_config(values: Config, name: str, model: Module | None, fin
             findings.add_problem(f"transformers refuses {name}: {one_line(error)}", Use.LOADING)
 
 
-def build(config: Config, attention: str = "eager") -> Module:
+def build(config: Config) -> Module:
     """The model of a transformers or diffusers config, without memory."""
     from toolkit._tracing.failures import explained
     from toolkit._tracing.models.from_config import build_without_memory, model_from_config
@@ -158,7 +163,7 @@ def build(config: Config, attention: str = "eager") -> Module:
     with libraries_silenced(), explained("build the model", ""):
         _check_depth(config)
         if "_diffusers_version" not in config:
-            return model_from_config(config, attention=attention)
+            return model_from_config(config, attention=_attention_in(config))
         import diffusers
 
         settings = {key: value for key, value in config.items() if key != "quantization_config"}
