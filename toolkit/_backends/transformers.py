@@ -41,7 +41,7 @@ def build_default_class(config: PretrainedConfig, dtype: torch.dtype | None) -> 
     return model
 
 
-def attention_of(config: Any) -> object:
+def requested_attention(config: Any) -> object:
     """The attention that a config object asks for. transformers 4 drops the one in a config.json."""
     return config._attn_implementation
 

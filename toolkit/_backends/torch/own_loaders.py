@@ -63,8 +63,6 @@ def try_loading(module: Module, prefix: str, shapes: Mapping[str, tuple[int, ...
 
 
 def _try_loading(module: Module, prefix: str, shapes: Mapping[str, tuple[int, ...]], *, is_old: bool) -> Trial | None:
-    from toolkit._tracing.isolation.switches import warnings_off
-
     live: Any = module.state_dict(keep_vars=True)
     state: Any = collections.OrderedDict()
     state._metadata = {} if is_old else live._metadata
@@ -72,8 +70,7 @@ def _try_loading(module: Module, prefix: str, shapes: Mapping[str, tuple[int, ..
         key = name.removeprefix(prefix)
         state[key] = live.get(key) if key.endswith(EXTRA_STATE_SUFFIX) else torch.empty(shape, device="meta")
     try:
-        with warnings_off():
-            missing, unexpected = _without_memory(module).load_state_dict(state, strict=False)
+        missing, unexpected = _without_memory(module).load_state_dict(state, strict=False)
     except Exception:  # the loader is the user's code
         return None
     return Trial([prefix + key for key in missing], [prefix + key for key in unexpected], is_old)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from toolkit._backends.loading import Converted, as_the_library_loads, without_optional
-from toolkit._backends.transformers import attention_of
+from toolkit._backends.transformers import requested_attention
 from toolkit._backends.wrappers import COMPILED
 from toolkit._base.text import counted, printable
 from toolkit._inventory.ties import first_names
@@ -133,7 +133,9 @@ def _attention_in(config: Config) -> str:
 
     if "attn_implementation" not in config or config["model_type"] not in transformers.CONFIG_MAPPING:
         return "eager"
-    asked = attention_of(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config))))
+    asked = requested_attention(
+        transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+    )
     return asked if isinstance(asked, str) and not re.search("flash|flex|/", asked) else "eager"
 
 
