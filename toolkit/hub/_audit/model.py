@@ -117,7 +117,7 @@ def _refusal(config: Config) -> str | None:
             _check_depth(config)
             transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
             if config.get("quantization_config") is not None:
-                from transformers.quantizers import AutoHfQuantizer
+                from transformers.quantizers.auto import AutoHfQuantizer
 
                 AutoHfQuantizer.supports_quant_method(config["quantization_config"])
         except (AttributeError, *_FAULTS_OF_A_CONFIG) as error:
