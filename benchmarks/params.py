@@ -102,12 +102,12 @@ def monitor_cost(tokens, pairs):
     alone, watched = [], []
     for _ in range(pairs // 2):  # each goes first as often as second, so that the order favours neither
         alone.append(seconds_of(step, lambda: None))
-        with GradientMonitor(model) as monitor:
+        with GradientMonitor(model, optimizer=optimizer) as monitor:
             watched += [seconds_of(step, monitor.check), seconds_of(step, monitor.check)]
         alone.append(seconds_of(step, lambda: None))
     cost = statistics.median(ours / plain for ours, plain in zip(watched, alone, strict=True)) - 1
     seconds = format_seconds(statistics.median(alone))
-    print(f"GradientMonitor adds {cost:.1%} to a step of {tokens:,} tokens and {seconds}; goal 2%\n")
+    print(f"GradientMonitor adds {cost:.1%} to a step of {tokens:,} tokens and {seconds}; goal 1%\n")
 
 
 def monitor_growth():

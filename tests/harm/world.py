@@ -77,6 +77,7 @@ class World:
         rows = [{"input_ids": row, "labels": row} for row in self.batch()["input_ids"]]
         settings = {"use_cpu": True, "report_to": "none", "eval_strategy": "epoch", "bf16": True}
         arguments = transformers.TrainingArguments(str(folder), **settings)
+        arguments.logging_dir = None  # transformers 4 puts the time of day into it
         self.trainer = transformers.Trainer(self.model, arguments, train_dataset=rows, eval_dataset=rows)
         self.train(1)
         self.model(**self.batch(6)).loss.backward()  # half of an accumulated step

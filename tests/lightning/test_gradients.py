@@ -110,3 +110,33 @@ def test_a_bad_batch_on_one_rank_stops_both():
     first, second = run_ranks(stopped_under_ddp)
     assert first == second
     assert first.startswith("at step 2, on rank 1, the batch was bad already")
+
+
+@pytest.mark.parametrize("use_pl_optimizer", [True, False])
+def test_manual_optimization_is_watched_with_either_optimizer(use_pl_optimizer):
+    import pytorch_lightning as lightning
+
+    from toolkit.lightning import ThroughputCallback
+
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.automatic_optimization = torch.nn.Linear(2, 2), False
+
+        def training_step(self, batch):
+            optimizer = self.optimizers(use_pl_optimizer=use_pl_optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(self.layer(batch).square().mean())
+            optimizer.step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    data, module = torch.rand(24, 2), Manual()
+    data[20] = torch.nan
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
+    trainer = lightning.Trainer(callbacks=[ThroughputCallback(peak=1e15), GradientCallback()], accelerator="cpu", **quiet)
+    with pytest.raises(NonFiniteGradientError, match="at step 6"):
+        trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=4))
+    assert module.layer.weight.isfinite().all()
+    assert {"mfu", "grad_norm/layer.weight", "update_ratio/layer.weight"} <= trainer.callback_metrics.keys()

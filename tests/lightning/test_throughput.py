@@ -23,7 +23,7 @@ from toolkit.lightning import ThroughputCallback
 LENGTHS = [9, 31, 4, 17, 20, 3, 12, 50]
 
 
-def fit(package, folder, network, loss_of, batches, **settings):
+def fit(package, folder, network, loss_of, batches, weights_only=False, **settings):
     """The rows with an MFU that reached a CSV logger, and the trainer."""
     lightning = importlib.import_module(package)
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
@@ -49,7 +49,7 @@ def fit(package, folder, network, loss_of, batches, **settings):
 
     settings = {"max_epochs": 1, "log_every_n_steps": 1, "accelerator": "cpu", "enable_progress_bar": False} | settings
     logger = lightning.loggers.CSVLogger(folder, version=0)
-    callbacks = [ThroughputCallback(peak=PEAK, window=1), lightning.callbacks.ModelCheckpoint(every_n_train_steps=2)]
+    callbacks = [ThroughputCallback(peak=PEAK, window=1), lightning.callbacks.ModelCheckpoint(every_n_train_steps=2, save_weights_only=weights_only)]
     trainer = lightning.Trainer(logger=logger, callbacks=callbacks, enable_model_summary=False, **settings)
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
     with mock.patch("toolkit.flops._window.time", clock):
@@ -118,3 +118,10 @@ def test_each_of_two_ranks_reports_its_own_device(tmp_path):
     for figures, length in zip(run_ranks(last_figures_under_ddp, tmp_path), LENGTHS[-2:], strict=True):
         assert figures["tokens_per_second"] == length
         assert figures["flops_per_second"] == pytest.approx(estimate_flops(TINY_LLAMA, length).total)
+
+
+def test_a_save_of_the_weights_alone_is_no_training_time(tmp_path):
+    batches = [torch.ones(4, 2)] * 6
+    rows, trainer = fit("pytorch_lightning", tmp_path, nn.Linear(2, 1), lambda net, x: net(x).sum(), batches, True)
+    assert {float(row["tokens_per_second"]) for row in rows} == {4}
+    assert "save_checkpoint" not in vars(trainer)

@@ -193,7 +193,9 @@ def test_a_loss_outside_the_model_is_searched_only_if_remembered():
         return bad_backward(model(batch)).sum()
 
     compute_loss(torch.ones(4)).backward()
-    with pytest.raises(NonFiniteGradientError, match="did not repeat the fault"):
+    with pytest.raises(
+        NonFiniteGradientError, match=r"did not repeat the fault, but that left out your loss.*monitor\.remember"
+    ):
         monitor.check()
     monitor.remember(compute_loss, torch.ones(4))
     compute_loss(torch.ones(4)).backward()
@@ -229,9 +231,15 @@ def test_a_spike_names_its_step_and_its_parameters():
 def test_the_threshold_and_no_flood():
     assert warnings_of(small(), [1] * 10 + [9]) == []
     assert len(warnings_of(small(), [1] * 10 + [9], spike=8)) == 1
-    messages = warnings_of(small(), [1, 1, 1, 1, 50] * 40)
-    assert len(messages) == 5
-    assert "after 15 more spikes since" in messages[-1]
+    steps = [10, 23, 29, 46, 51, 77, 88, 97, 120, 131, 160, 167, 181]
+    messages = warnings_of(small(), [50 if step in steps else 1 for step in range(1, 201)])
+    assert 2 < len(messages) < 6
+    assert any("more spike" in message for message in messages)
+
+
+@pytest.mark.parametrize(("period", "phase"), [(16, 0), (16, 15), (5, 2), (40, 11)])
+def test_a_spike_at_a_fixed_period_is_reported_once_at_most(period, phase):
+    assert len(warnings_of(small(), [50 if step % period == phase else 1 for step in range(300)])) <= 1
 
 
 def test_a_growing_loss_scale_is_no_spike():

@@ -68,3 +68,9 @@ def keep_inside(trainer: Trainer) -> None:
         state["_dist"] = type(state["_dist"])(trainer.accelerator)
     if "maybe_activation_offload_context" in state:
         state["maybe_activation_offload_context"] = contextlib.nullcontext()
+
+
+def has_equal_rewards(trainer: Trainer | None, otherwise: bool) -> bool:
+    """Whether each prompt's answers all got one reward in the last generation; `otherwise` once that is logged."""
+    shares = getattr(trainer, "_metrics", {}).get("train", {}).get("frac_reward_zero_std")
+    return bool(shares[-1] == 1) if shares else otherwise

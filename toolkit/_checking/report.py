@@ -26,7 +26,7 @@ class Finding(Result):
     kind: str
     """Such as "stop-token". The manual lists them all."""
     severity: Severity
-    """An "error" spoils the run. A "warning" is as certain, but may be mild or meant."""
+    """An "error" ruins the run. A "warning" is as certain, but may be mild or meant."""
     message: str
     """The evidence, what it will do to the model, and the likely fix."""
 

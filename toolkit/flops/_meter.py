@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from toolkit._base.arguments import check_integer, check_number
@@ -18,6 +20,7 @@ from toolkit.flops._peaks import peak_flops
 from toolkit.flops._window import Throughput, Window, Work
 
 if TYPE_CHECKING:
+    import torch
     from torch.nn import Module
 
     from toolkit.flops._watching.watcher import Watcher
@@ -27,6 +30,14 @@ _IMPOSSIBLE_MFU = (
     "device or precision, or is not in FLOP/s; the tokens or FLOPs are those of all devices and not of this one; or "
     "work was done while the meter was paused. Pass the right peak="
 )
+_STARVED = (
+    "the model waits for data in {share:.0%} of each step. Give the DataLoader more workers, prepare the data "
+    "beforehand, or look for slow code between one step and the next batch"
+)
+_MOST_WAITING = 1 / 3
+_WAITS_FOR_A_WARNING = 8
+_SHORTEST_WAIT = 0.02  # seconds. A trainer's own bookkeeping takes a few milliseconds.
+_CALLS_WITHOUT_A_STEP = 20
 _COUNT_BY_HAND = "ThroughputMeter(flops) takes a count of your own, such as that of estimate_flops"
 
 
@@ -129,11 +140,22 @@ class ThroughputMeter:
         rates = self.read()
         if rates.mfu is not None and rates.mfu > 1:
             self._warn_once("mfu", _IMPOSSIBLE_MFU.format(mfu=rates.mfu, peak=self._peak))
+        if self._watcher is not None and rates.waiting is not None and rates.waiting > _MOST_WAITING:
+            waits = [waited for waited, _ in self._watcher.waiting.steps]
+            if len(waits) >= _WAITS_FOR_A_WARNING and statistics.median(waits) > _SHORTEST_WAIT:
+                self._warn_once("waiting", _STARVED.format(share=rates.waiting))
         return rates
 
     def read(self) -> Throughput:
         """The rates now. They are newer than those of the last `step` if the device has since caught up."""
-        return self._window.read(self._peak)
+        rates = self._window.read(self._peak)
+        if rates == Throughput():
+            return rates
+        rates = replace(rates, peak_memory=_peak_memory(self._window.device))
+        if self._watcher is None:
+            return rates
+        unit = "examples" if rates.real_tokens_per_second is None else "tokens"
+        return replace(rates, waiting=self._watcher.waiting.share(), _unit=unit)
 
     def record(self, batch: object) -> None:
         """Count the tokens of `batch` for this step, in a loop that may never call the watched model itself.
@@ -164,8 +186,13 @@ class ThroughputMeter:
 
     def close(self) -> None:
         """Stop watching the model, if there is one, and remove the hooks."""
-        if self._stop_watching is not None:
+        if self._stop_watching is not None and self._watcher is not None:
+            calls = self._watcher.calls_since_step()
             self._stop_watching()
+            if not self._is_warm and calls >= _CALLS_WITHOUT_A_STEP:
+                self._warn_once(
+                    "step", f"the meter saw {calls:,} batches and no step; call step() after each optimizer step"
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -193,7 +220,7 @@ class ThroughputMeter:
                 watcher.discard()
                 self._window.step(Work(None, None, None))
             if watcher.usual_flops:
-                self._window.device = next(iter(watcher.usual_flops)).device
+                self._window.device = watcher.waiting.device = next(iter(watcher.usual_flops)).device
                 if self._seeks_peak:
                     self._look_up_peak(watcher)
         if watcher.problem is not None:
@@ -214,6 +241,12 @@ class ThroughputMeter:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(message, TrainingWarning, stacklevel=stacklevel)
+
+
+def _peak_memory(device: torch.device | None) -> int | None:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    is_on_gpu = cuda is not None and cuda.is_initialized() and (device is None or device.type == "cuda")
+    return cuda.max_memory_allocated(device) if cuda is not None and is_on_gpu else None
 
 
 def _current_peak() -> float | None:

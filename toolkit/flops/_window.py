@@ -11,10 +11,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from toolkit._base.results import Result
+from toolkit._base.text import format_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -38,6 +39,11 @@ class Throughput(Result):
     """Tokens that are not padding."""
     trained_tokens_per_second: float | None = None
     """Tokens that have a label."""
+    waiting: float | None = None
+    """The share of the step in which the model waits for data."""
+    peak_memory: int | None = None
+    """On a GPU, the most bytes that torch has allocated since its own counter was last reset."""
+    _unit: str = field(default="tokens", repr=False, compare=False)
 
     def to_log(self) -> dict[str, float]:
         """The figures that are known, by name, for a logger."""
@@ -46,7 +52,9 @@ class Throughput(Result):
     def __str__(self) -> str:
         figures = []
         if self.tokens_per_second is not None:
-            figures.append(f"{self.tokens_per_second:,.0f} tokens/s")
+            figures.append(
+                f"{self.tokens_per_second:{',.0f' if self.tokens_per_second >= 10 else '.2g'}} {self._unit}/s"
+            )
         if self.real_tokens_per_second is not None:
             figures.append(f"{self.real_tokens_per_second:,.0f} real")
         if self.trained_tokens_per_second is not None:
@@ -58,6 +66,10 @@ class Throughput(Result):
             figures.append(f"MFU {self.mfu:.1%}")
         if self.hfu is not None:
             figures.append(f"HFU {self.hfu:.1%}")
+        if self.waiting is not None:
+            figures.append(f"waits {self.waiting:.0%}")
+        if self.peak_memory is not None:
+            figures.append(f"peak {format_bytes(self.peak_memory)}")
         return ", ".join(figures) or "warming up"
 
 

@@ -6,7 +6,10 @@ Python. A user may have both, so the base derives from the `Callback` of each th
 
 import importlib
 import importlib.util
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
+
+import torch
 
 from toolkit.errors import MissingDependencyError
 
@@ -22,5 +25,12 @@ def _installed_bases() -> tuple[type, ...]:
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
+    from pytorch_lightning import LightningModule
 else:
     Callback = type("Callback", _installed_bases(), {"__module__": __name__})
+
+
+def log_figures(module: "LightningModule", figures: Mapping[str, float]) -> None:
+    # Lightning would copy a plain number to the device, and wait for that.
+    tensors = {name: torch.tensor(float(value), device="cpu") for name, value in figures.items()}
+    module.log_dict(tensors, on_step=True, on_epoch=False, batch_size=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from toolkit._base.arguments import check_factor, check_integer
-from toolkit.lightning._callback import Callback
+from toolkit.lightning._callback import Callback, log_figures
 from toolkit.params import GradientMonitor
 
 if TYPE_CHECKING:
@@ -17,11 +18,12 @@ if TYPE_CHECKING:
 
 
 class GradientCallback(Callback):
-    """Stops at a NaN or infinite gradient and names its cause; warns of spikes, and of a run that learns nothing.
+    """Stops at a NaN or infinite gradient and names its cause; warns of spikes, and of weights that do not learn.
 
     >>> callback = GradientCallback()  # then Trainer(callbacks=[callback])
 
     Every rank raises `NonFiniteGradientError`, before the optimizer steps. Steps that loss scaling skips are no faults.
+    The figures of `GradientMonitor.to_log` go to the loggers every `log_every_n_steps`.
 
     Args:
         spike: How many times its recent median a gradient norm must be for a `TrainingWarning`.
@@ -37,6 +39,10 @@ class GradientCallback(Callback):
         self._patience = check_integer("patience", patience)
         # One for each optimizer: the norms of a generator's steps say nothing of a discriminator's.
         self._monitors: list[GradientMonitor] = []
+        self._hooks = contextlib.ExitStack()
+        self._batches = 0
+        self._is_in_closure = False
+        self._is_checked = False  # whether Lightning has announced the optimizer step that is under way
         self._loss: torch.Tensor | None = None  # summed over the batches of the step
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -44,9 +50,12 @@ class GradientCallback(Callback):
         model = pl_module if trainer.strategy.model is None else trainer.strategy.model
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._monitors = [
-            GradientMonitor(model, scaler=scaler, spike=self._spike, patience=self._patience)
-            for _ in trainer.optimizers
+            GradientMonitor(model, scaler=scaler, spike=self._spike, patience=self._patience, optimizer=optimizer)
+            for optimizer in trainer.optimizers
         ]
+        for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:
+            hook = functools.partial(self._before_plain_step, trainer)
+            self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         # Under manual optimization `training_step` steps the optimizers, so it must never be run a second time.
@@ -60,9 +69,31 @@ class GradientCallback(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
+        self._check(trainer, optimizer)
+        self._is_checked = not self._is_in_closure
+
+    def _before_plain_step(
+        self, trainer: Trainer, optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        """Lightning sees nothing of a step under `use_pl_optimizer=False`. Its own steps come with a closure."""
+        self._is_in_closure = kwargs.get("closure") is not None
+        if not (self._is_in_closure or self._is_checked):
+            self._check(trainer, optimizer)
+        self._is_checked = False
+
+    def _check(self, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
         loss, self._loss = self._loss, None
         number = trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else 0
-        self._monitors[number].check(loss, step=trainer.global_step + 1)
+        self._monitors[number].check(loss, step=trainer.global_step + 1 if trainer.global_step else None)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
+        self._batches += 1
+        if (trainer.global_step or self._batches) % max(1, trainer.log_every_n_steps) == 0:
+            for number, monitor in enumerate(self._monitors):
+                prefix = f"optimizer_{number}/" if len(self._monitors) > 1 else ""
+                log_figures(pl_module, {prefix + name: value for name, value in monitor.to_log().items()})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
@@ -72,6 +103,7 @@ class GradientCallback(Callback):
 
     def _close(self) -> None:
         self._loss = None
+        self._hooks.close()
         while self._monitors:
             self._monitors.pop().close()
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
-
-import torch
 
 from toolkit._base.arguments import check_integer, check_number
 from toolkit.flops import ThroughputMeter
-from toolkit.lightning._callback import Callback
+from toolkit.lightning._callback import Callback, log_figures
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -37,12 +37,22 @@ class ThroughputCallback(Callback):
         self._window = check_integer("window", window)
         self._meter: ThroughputMeter | None = None
         self._pause = contextlib.ExitStack()
+        self._hooks = contextlib.ExitStack()
         self._last_step = 0
+        self._has_stepped = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         self._meter = ThroughputMeter.for_model(pl_module, peak=self._peak, window=self._window)
         self._last_step = trainer.global_step
+        for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:  # for use_pl_optimizer=False
+            self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: setattr(self, "_has_stepped", True)))
+        # Lightning tells no callback of a save of the weights alone.
+        own = vars(trainer).get("save_checkpoint")
+        vars(trainer)["save_checkpoint"] = functools.partial(self._save_in_a_pause, trainer.save_checkpoint)
+        self._hooks.callback(
+            lambda: vars(trainer).update(save_checkpoint=own) if own else vars(trainer).pop("save_checkpoint")
+        )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._pause.close()
@@ -52,18 +62,19 @@ class ThroughputCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if self._meter is None or trainer.global_step == self._last_step:  # gradients are still being accumulated
-            return
-        self._last_step = trainer.global_step
-        # Lightning would copy a plain number to the device, and wait for that.
-        figures = {name: torch.tensor(value, device="cpu") for name, value in self._meter.step().to_log().items()}
-        pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
+        if self._meter is not None and (trainer.global_step != self._last_step or self._has_stepped):
+            self._last_step, self._has_stepped = trainer.global_step, False
+            log_figures(pl_module, self._meter.step().to_log())
+
+    def _save_in_a_pause(self, save: Callable[..., None], *args: object, **kwargs: object) -> None:
+        self._pause_until_the_next_batch()
+        save(*args, **kwargs)
 
     def _pause_until_the_next_batch(self, *args: object, **kwargs: object) -> None:
         if self._meter is not None:
             self._pause.enter_context(self._meter.pause())
 
-    on_validation_start = on_save_checkpoint = _pause_until_the_next_batch
+    on_validation_start = _pause_until_the_next_batch
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
@@ -75,4 +86,5 @@ class ThroughputCallback(Callback):
         if self._meter is not None:
             self._meter.close()
         self._pause.close()
+        self._hooks.close()
         self._meter = None

@@ -18,6 +18,7 @@ class WatchingCallback(TrainerCallback):
 
     def __init__(self) -> None:
         self._attached = False
+        self._trainer: Trainer | None = None  # during a run
 
     def attach(self, trainer: Trainer) -> Self:
         """Add this callback to `trainer`, ahead of its reporters and of any other callback."""
@@ -42,9 +43,14 @@ class WatchingCallback(TrainerCallback):
         """Remove the hooks. The end of a run calls this."""
         raise NotImplementedError
 
+    def _add_to_log(self, figures: dict[str, float], state: TrainerState, logs: dict[str, float]) -> None:
+        logs.update(figures)
+        if state.log_history:
+            state.log_history[-1].update(figures)  # the Trainer copied the logs there before calling us
+
     def _begin_run(self) -> None:
         self.close()  # the Trainer starts again after running out of memory, to find a batch size
-        trainer = _calling_trainer()
+        trainer = self._trainer = _calling_trainer()
         if trainer is not None and not isinstance(vars(trainer).get("train"), _ClosingOnError):
             # This callback came by `add_callback`, and `train` is running already, so its parts are wrapped too.
             for name in ("train", *EPOCH_METHODS):

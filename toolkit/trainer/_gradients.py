@@ -1,20 +1,31 @@
 """`GradientMonitor` for a Trainer."""
 
+import warnings
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from toolkit._backends.trl import has_equal_rewards
 from toolkit._base.arguments import check_factor, check_integer
+from toolkit.errors import TrainingWarning
 from toolkit.params import GradientMonitor
 from toolkit.trainer._callback import WatchingCallback
 
+_EQUAL_REWARDS = (
+    "at step {}, all the answers to each prompt have got the same reward for {} steps. The advantages are zero, so "
+    "only terms such as the KL penalty move the model. Check the reward function, and that the task is neither too "
+    "hard nor too easy"
+)
+
 
 class GradientCallback(WatchingCallback):
-    """Stops at a NaN or infinite gradient and names its cause; warns of spikes, and of a run that learns nothing.
+    """Stops at a NaN or infinite gradient and names its cause; warns of spikes, and of weights that do not learn.
 
     >>> callback = GradientCallback()  # then callback.attach(trainer)
 
     Every rank raises `NonFiniteGradientError`, before the optimizer steps. Steps that loss scaling skips are no faults.
+
+    The figures of `GradientMonitor.to_log` are added to each log of the training loss.
 
     DeepSpeed steps inside its backward pass. There the error comes in the same step and before any checkpoint is
     saved, but after the update, which DeepSpeed skips only in some set-ups: do not trust the weights in memory.
@@ -33,6 +44,7 @@ class GradientCallback(WatchingCallback):
         self._spike = check_factor("spike", spike)
         self._patience = check_integer("patience", patience)
         self._monitor: GradientMonitor | None = None  # during a run
+        self._equal_steps = 0
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -45,7 +57,17 @@ class GradientCallback(WatchingCallback):
     ) -> None:
         if self._monitor is None:  # the callback was added in the middle of the run
             self._monitor = self._new_monitor(kwargs)
-        self._monitor.check(step=state.global_step + 1)
+        norm = self._monitor.check(step=state.global_step + 1)
+        # Without a KL term the gradients are then zero, which the monitor reports itself.
+        self._equal_steps = (
+            self._equal_steps + 1 if norm and has_equal_rewards(self._trainer, self._equal_steps > 0) else 0
+        )
+        if self._equal_steps == self._patience and state.is_world_process_zero:
+            warnings.warn(_EQUAL_REWARDS.format(state.global_step + 1, self._patience), TrainingWarning, stacklevel=2)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._monitor is not None and "loss" in kwargs["logs"]:
+            self._add_to_log(self._monitor.to_log(), state, kwargs["logs"])
 
     def _new_monitor(self, run: dict[str, Any]) -> GradientMonitor:
         return GradientMonitor(run["model"], spike=self._spike, patience=self._patience, optimizer=run.get("optimizer"))
@@ -53,4 +75,4 @@ class GradientCallback(WatchingCallback):
     def close(self) -> None:
         if self._monitor is not None:
             self._monitor.close()
-        self._monitor = None
+        self._monitor = self._trainer = None

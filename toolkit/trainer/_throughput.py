@@ -79,14 +79,12 @@ class ThroughputCallback(WatchingCallback):
         figures = self._meter.read().to_log()
         if _shares_device_with_vllm(args):
             figures.pop("hfu", None)
-        logs.update(figures)
-        if state.log_history:
-            state.log_history[-1].update(figures)  # the Trainer copied the logs there before calling us
+        self._add_to_log(figures, state, logs)
 
     def close(self) -> None:
         if self._meter is not None:
             self._meter.close()
-        self._meter = None
+        self._meter = self._trainer = None
 
 
 def _shares_device_with_vllm(args: TrainingArguments) -> bool:

@@ -89,6 +89,10 @@ class Interception:
         others, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         self._libraries = [others, library]
         others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        # Higher-order operators, such as `torch.cond`, are dispatched in Python, where that fallback is unknown.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+        for higher_order in list(torch._ops._higher_order_ops.values()):
+            higher_order.fallthrough(_KEY)  # type: ignore[no-untyped-call]
         for name in self._names:
             packet = getattr(torch.ops.aten, name.removeprefix("aten."), None)
             for overload in packet.overloads() if packet else ():

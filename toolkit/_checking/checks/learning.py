@@ -93,22 +93,22 @@ def nonfinite(run: Run) -> Problem | None:
             except NonFiniteError as error:
                 cause = str(error)
         return Problem(
-            f"The loss or the gradients of a batch are not finite, and one step will spoil the weights. {cause}"
+            f"The loss or the gradients of a batch are not finite, and one step will ruin the weights. {cause}"
         )
     try:
         groups = run.groups
     except NotCheckedError:
         return None
-    spoilt = [name for name, weight in next(stepped(groups, run.blocks)).items() if not is_finite(weight)]
-    if not spoilt:
+    ruined = [name for name, weight in next(stepped(groups, run.blocks)).items() if not is_finite(weight)]
+    if not ruined:
         return None
-    dtype = dtype_name(run.blocks[spoilt[0]].weight.dtype)
+    dtype = dtype_name(run.blocks[ruined[0]].weight.dtype)
     fix = "Check its learning rate and epsilon."
     if dtype == "float16":
         fix = "Adam's epsilon is 0 in float16. Keep the trained weights in float32, and use autocast (fp16=True)."
     return Problem(
         f"The loss and the gradients are finite, but the optimizer's first step puts NaN or infinity into "
-        f"{counted(len(spoilt), dtype + ' tensor')}, such as {spoilt[0]}. The run cannot recover. {fix}"
+        f"{counted(len(ruined), dtype + ' tensor')}, such as {ruined[0]}. The run cannot recover. {fix}"
     )
 
 

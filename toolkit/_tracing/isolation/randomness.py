@@ -43,12 +43,13 @@ class PrivateRandomness:
 
     def replacements(self, files: Iterable[ModuleType]) -> Iterator[Replacement]:
         """What to replace for the thread that runs code from these files."""
-        twins = {id(random.seed.__self__): random.Random(0), id(np.random.rand.__self__): np.random.RandomState(0)}  # type: ignore[attr-defined]
+        python, numpy = (original_of(file, "shuffle").__self__ for file in (random, np.random))  # type: ignore[attr-defined]
+        twins = {id(python): random.Random(0), id(numpy): np.random.RandomState(0)}
         for file in {random, np.random, *files}:
             for name, value in list(vars(file).items()):
                 if type(value) in _METHOD_TYPES and id(value.__self__) in twins:
                     yield file, name, self._fixed_if_lone(getattr(twins[id(value.__self__)], value.__name__))
-        yield np.random, "seed", twins[id(np.random.rand.__self__)].seed  # type: ignore[attr-defined]
+        yield np.random, "seed", twins[id(numpy)].seed  # type: ignore[attr-defined]
         if (distributions := getattr(sys.modules.get("scipy.stats"), "rv_continuous", None)) is not None:
             # scipy holds numpy's global generator itself.
             base, generator = distributions.__mro__[1], np.random.RandomState(0)

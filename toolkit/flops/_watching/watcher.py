@@ -10,8 +10,9 @@ from typing import TypeVarTuple
 
 import torch
 from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from toolkit._backends.torch.autograd import next_node_number, running_node
+from toolkit._backends.torch.autograd import after_backward, next_node_number, running_node
 from toolkit._backends.torch.compiler import GeneratedKernels, count_compilations, replays_cuda_graphs
 from toolkit._backends.torch.dispatch import Args, Kwargs
 from toolkit._backends.torch.hooks import add_hooks
@@ -27,6 +28,7 @@ from toolkit.flops._watching.batches import Sums, holds_tensors, text_of
 from toolkit.flops._watching.forecast import Forecast
 from toolkit.flops._watching.hidden import ForeignKernels, TracedCalls
 from toolkit.flops._watching.step import Account, Seen, Step, by_account
+from toolkit.flops._watching.waiting import Waiting
 from toolkit.flops._watching.windows import windows_of
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -66,6 +68,7 @@ class Watcher:
         # These back ends have linear layers, or whole graphs, of their own.
         self._has_hidden_device = any(parameter.device.type in ("mps", "xla") for parameter in self._parameters[:1])
         self._keeps_calls = self._has_hidden_device
+        self.waiting = Waiting(window)  # in the steps that are counted
         self._undo = contextlib.ExitStack()
         self._step_began, self._first_node = 0.0, 0
         self.discard()
@@ -87,11 +90,14 @@ class Watcher:
     def paused(self) -> Iterator[None]:
         """A block in which nothing is counted. Such blocks may be nested."""
         elapsed, nodes = time.perf_counter() - self._step_began, next_node_number() - self._first_node
+        state = self.waiting.state
+        self.waiting.enter("off")
         self._change_pauses(1)
         try:
             yield
         finally:
             self._change_pauses(-1)
+            self.waiting.enter(state)
             self._step_began, self._first_node = time.perf_counter() - elapsed, next_node_number() - nodes
 
     def record(self, batch: object) -> None:
@@ -100,6 +106,7 @@ class Watcher:
 
     def discard(self) -> None:
         """Forget all that has run since the last step."""
+        self.waiting.restart()
         self._compiled_calls = None
         self._traced_calls.clear()
         self._seen = Seen(self._windows)
@@ -112,6 +119,7 @@ class Watcher:
 
     def end_step(self) -> Step:
         seconds, nodes = time.perf_counter() - self._step_began, next_node_number() - self._first_node
+        self.waiting.end_step()
         self._collect_compiled_calls()
         self._collect_matmuls()
         counted = dict(self._flops)
@@ -156,6 +164,11 @@ class Watcher:
         self._should_count = self._blindness is None and self._forecast.should_count_next()
         self._subscribe()
         self._step_began = time.perf_counter()
+        if self._counter.is_counting and not self._keeps_calls:  # hidden kernels would pass for a wait
+            self.waiting.enter("waiting")
+
+    def calls_since_step(self) -> int:
+        return self._seen.with_the_tokens().count
 
     def _subscribe(self) -> None:
         """Have this thread's matmuls intercepted, or not."""
@@ -170,6 +183,8 @@ class Watcher:
     def _on_operator(self, name: str, args: Args, result: object) -> None:
         if self._counter.is_counting:
             try:
+                if self.waiting.state == "waiting" and running_node() is None:
+                    self.waiting.enter("working")
                 self._counter.on_operator(name, args, result)
             except Exception as error:  # no fault in counting may end the run
                 self._counter.failure = error
@@ -211,7 +226,11 @@ class Watcher:
             # The hooks are told which is the model, since the compiler fails on a look at its own wrapper of a model.
             before, after = (functools.partial(hook, module is model) for hook in (self._begin_call, self._end_call))
             add_hooks(module, self._undo, before=before, after=after)
-        for parameter in [parameter for parameter in self._parameters if parameter.requires_grad][-1:]:
+        trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        self._undo.enter_context(register_optimizer_step_post_hook(self.waiting.begin_wait))
+        for parameter in trained[:1]:
+            self._undo.enter_context(parameter.register_post_accumulate_grad_hook(self._wait_after_backward))
+        for parameter in trained[-1:]:
             # Compiled code holds on to each batch until it is collected, which must not wait for the end of the step.
             self._undo.enter_context(
                 parameter.register_post_accumulate_grad_hook(lambda _: self._collect_compiled_calls())
@@ -220,6 +239,10 @@ class Watcher:
         self._undo.callback(_INTERCEPTION.close, self._on_operator)
         _INTERCEPTION.open(self._on_operator)
         self._subscribe()
+
+    def _wait_after_backward(self, parameter: torch.Tensor) -> None:
+        if self.waiting.state != "off" and running_node() is not None:
+            after_backward(self.waiting.begin_wait)
 
     def _is_on_our_thread(self) -> bool:
         return (
@@ -250,6 +273,8 @@ class Watcher:
                     self._compiled_calls = (args, dict(kwargs), self._compiled_calls)
             return
         if self._is_outermost(depth=1):
+            if self.waiting.state == "waiting":
+                self.waiting.enter("working")
             if threading.current_thread() not in self._threads:  # one of DataParallel's, or a loop in another thread
                 self._subscribe()
             self._guarded(self._see, Call(args, kwargs), type(module) is type(self._model), is_training)

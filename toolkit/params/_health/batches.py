@@ -78,6 +78,7 @@ class BatchLog:
         self._compiled_loss: Tensor | None = None
         self._hooks = contextlib.ExitStack()
         self._is_recording = model is not None
+        self.has_own_loss = False  # whether the calls are the user's, which end in the loss
         if model is not None:
             self._model = unwrapped(model, through=[DATA_PARALLEL])  # running DDP's wrapper is a collective
             add_hooks(self._model, self._hooks, before=self._on_call, after=self._on_result)
@@ -134,7 +135,11 @@ class BatchLog:
             if isinstance(outcome, NonFiniteError):
                 where = f"on rank {rank}, " if len(outcomes) > 1 else ""
                 return NonFiniteError(f"{where}{outcome}", module=outcome.module)
-        return next(filter(None, outcomes), "running the batch again did not repeat the fault")
+        why_not = "running the batch again did not repeat the fault"
+        if not (self.has_own_loss or self.losses()):
+            why_not += ", but that left out your loss, which is computed outside the model. To search that too, call "
+            why_not += "monitor.remember(compute_loss, batch) before each batch"
+        return next(filter(None, outcomes), why_not)
 
     def _on_call(self, module: Module, args: Args, kwargs: Kwargs) -> None:
         if not (self._is_recording and torch.is_grad_enabled()):

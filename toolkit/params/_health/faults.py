@@ -103,6 +103,12 @@ def _batch_error(call: ModuleCall, label: str, found: Range) -> NonFiniteError:
 def _error(call: ModuleCall, found: Range, place: str, direction: str, largest: float) -> NonFiniteError:
     dtype = dtype_name(found.dtype)
     message = f"{call.title} made {found.fault}{place} in the {direction} pass, in {dtype}"
+    # Its own code may use a child's weight without calling the child, as a fused loss does the head's.
+    for entry in inventory(call.module).parameters if call.last_child and direction == "forward" else ():
+        if "." in entry.name and not (entry.packed or entry.unknown) and range_of(entry.local_weight).has_nan_or_inf:
+            name = f"{call.name}.{entry.name}".removeprefix(".")
+            message = f"the weight {printable(name)} was bad already, and {call.title} made {found.fault} from it"
+            return NonFiniteError(f"{message} in the forward pass, in {dtype}", module=name.rpartition(".")[0])
     weights = dict(_weight_ranges(call))
     for name, weight in weights.items():
         if not weight.is_finite:

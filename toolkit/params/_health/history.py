@@ -11,6 +11,8 @@ from toolkit._base.text import counted, printable
 _WINDOW = 32  # steps whose median is "recent"
 _LEAST_STEPS = 8  # fewer give no median to rely on
 _FIRST_SILENCE = 10  # steps after a warning without another; it doubles with each
+_RAISED = 2  # times the median
+_LONGEST_UNPROVEN_PERIOD = 64  # steps; up to this, a second spike is taken for the repeat of the first
 _MOST_NAMES = 3
 _ENOUGH_SHARE = 0.9
 
@@ -22,6 +24,7 @@ class Spikes:
         self._factor = factor
         self._norms: deque[float] = deque(maxlen=_WINDOW)
         self._steps = 0
+        self._raised: deque[int] = deque(maxlen=_WINDOW)  # the steps whose norm stood out, if less than a spike does
         self._silent_until = 0
         self._silence = _FIRST_SILENCE
         self._unreported = 0
@@ -31,7 +34,16 @@ class Spikes:
         median = statistics.median(self._norms) if len(self._norms) >= _LEAST_STEPS else None
         self._norms.append(norm)
         self._steps += 1
-        if median is None or norm < self._factor * median:
+        if median is None:
+            return None
+        if self._steps == _LEAST_STEPS + 1:  # the first steps are judged only now
+            self._raised += (
+                step for step, old in enumerate(self._norms, 1) if old > _RAISED * median and step < self._steps
+            )
+        is_periodic = norm >= self._factor * median and self._is_periodic()
+        if norm > _RAISED * median:
+            self._raised.append(self._steps)
+        if norm < self._factor * median or is_periodic:
             return None
         if self._steps < self._silent_until:
             self._unreported += 1
@@ -44,6 +56,19 @@ class Spikes:
         self._silent_until = self._steps + self._silence
         self._silence *= 2
         return text
+
+    def _is_periodic(self) -> bool:
+        """Whether the norm stood out at each of the last few multiples of some period, as under a lazy regulariser."""
+        for period in (self._steps - step for step in self._raised):
+            earlier = range(self._steps - period, 0, -period)[:3]
+            is_enough = len(earlier) > 1 or period <= _LONGEST_UNPROVEN_PERIOD
+            if (
+                period > 1
+                and is_enough
+                and all(step in self._raised and step - 1 not in self._raised for step in earlier)
+            ):
+                return True
+        return False
 
 
 def largest_shares(names: Sequence[str], squares: Sequence[float]) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from toolkit._backends import deepspeed
@@ -13,9 +14,11 @@ from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.arguments import check_factor, check_integer
 from toolkit._base.imports import default_group, is_module
 from toolkit._base.text import abridge, counted
+from toolkit._learning import no_gradient
 from toolkit._names.patterns import fold
 from toolkit.errors import NonFiniteError, NonFiniteGradientError, TrainingWarning
 from toolkit.params._gradients import check_scaler, gradient_report
+from toolkit.params._health.groups import groups_of
 from toolkit.params._health.history import Spikes, largest_shares
 from toolkit.params._statistics import measure, weight_of
 
@@ -29,10 +32,11 @@ if TYPE_CHECKING:
     from toolkit.params._health.probes import Reading
 
 _FLOAT32_MAX = 3.4028234e38  # clipping sums the squares in float32
+_LEAST_UNTRAINED = 0.1  # of the weights or the tensors. Many healthy models have an unused pooler or mask token.
 
 
 class GradientMonitor:
-    """Stops a run at a non-finite gradient and names its cause; warns of spikes, and of a run that learns nothing.
+    """Stops a run at a non-finite gradient and names its cause; warns of spikes, and of weights that do not learn.
 
     >>> import torch
     >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -47,7 +51,7 @@ class GradientMonitor:
         scaler: The run's `GradScaler`. With one, a step that overflows is skipped, and is no fault.
         spike: How many times its recent median a gradient norm must be for a warning.
         patience: How many steps in a row must change nothing for a warning.
-        optimizer: An optimizer that Accelerate has prepared, from which to learn how the loss is scaled.
+        optimizer: With it, updates are judged too. One that Accelerate has prepared also says how the loss is scaled.
         group: The ranks that hold this model between them. By default, all ranks.
 
     Raises:
@@ -72,6 +76,7 @@ class GradientMonitor:
         self._patience = check_integer("patience", patience)
         from toolkit.params._health.batches import BatchLog
         from toolkit.params._health.probes import DeepSpeedProbe, Probe
+        from toolkit.params._health.updates import Updates
 
         self._model = model
         self._group = group
@@ -87,6 +92,12 @@ class GradientMonitor:
         else:
             self._probe = Probe(model, scaler or getattr(optimizer, "scaler", None))
         self._batches = BatchLog(model)
+        # DeepSpeed updates master weights of its own.
+        self._updates = None if optimizer is None or self._uses_deepspeed else Updates(optimizer, self._patience)
+        self._reading: Reading | None = None
+        self._reached: set[str] = set()
+        self._trained_steps = 0
+        self._groups: tuple[list[str], dict[str, list[int]]] = [], {}  # with the names that they were made of
 
     def check(self, loss: Tensor | float | None = None, *, step: int | None = None) -> float:
         """Look at the gradients, once before each optimizer step, before or after clipping. A collective among ranks.
@@ -114,12 +125,30 @@ class GradientMonitor:
         self._step = self._step + 1 if step is None else step
         losses = self._batches.losses() if loss is None else [torch.as_tensor(loss)]
         try:
-            reading = self._probe.read(losses, self._ranks())
+            reading = self._reading = self._probe.read(losses, self._ranks())
             norm = math.sqrt(reading.before.sum())
             self._judge(reading, norm)
         finally:
             self._batches.clear()
         return norm
+
+    def to_log(self) -> dict[str, float]:
+        """The figures of the last `check`, by name, for a logger. There are at most 33, at any depth.
+
+        Returns:
+            `grad_norm_before_clipping`; and for each group of parameters that differ only in their indices,
+            `grad_norm/<group>` and, with `optimizer=`, `update_ratio/<group>`: the norm of a recent update over that
+            of the weights, from a sample. Figures that are not finite are left out.
+        """
+        if self._reading is None:
+            return {}
+        squares = self._reading.before
+        figures = {"grad_norm_before_clipping": math.sqrt(squares.sum())}
+        for group, positions in self._trained_groups(self._reading).items():
+            figures[f"grad_norm/{group}"] = math.sqrt(squares[positions].sum())
+            if self._updates is not None and group in self._updates.ratios:
+                figures[f"update_ratio/{group}"] = self._updates.ratios[group]
+        return {name: value for name, value in figures.items() if math.isfinite(value)}
 
     def remember(self, function: Callable[..., object], *args: object) -> None:
         """Say that `function(*args)` is about to compute a loss of this step, and may be run again after a fault.
@@ -132,14 +161,21 @@ class GradientMonitor:
             *args: Its arguments, such as the batch.
         """
         self._batches.detach()
+        self._batches.has_own_loss = True
         self._batches.add(function, args, {})
 
     def close(self) -> None:
         """Remove the hooks, and let go of the batches."""
+        was_never_asked = not (self._is_closed or self._reading) and self._probe.backward_passes >= self._patience
         self._is_closed = True
         self._probe.detach()
         self._batches.detach()
         self._batches.clear()
+        if was_never_asked:
+            passes = f"{self._probe.backward_passes:,} backward passes"
+            self._warn(
+                f"the monitor saw {passes} and no step, so it has checked nothing: call check() before each step"
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -162,6 +198,8 @@ class GradientMonitor:
             spike = self._spikes.add(norm) if 0 < norm < math.inf else None
             if spike is not None:
                 self._warn(f"at step {self._step}, {spike}. {largest_shares(reading.names, reading.before.tolist())}")
+            for warning in filter(None, self._judge_learning(reading)):
+                self._warn(f"at step {self._step}, {warning[0].lower()}{warning[1:].removesuffix('.')}")
             return
         self._dead_steps += 1
         if self._dead_steps == self._patience:
@@ -169,6 +207,30 @@ class GradientMonitor:
             self._warn(
                 f"at step {self._step}, the model has learnt nothing for {counted(self._patience, 'step')}: {cause}"
             )
+
+    def _judge_learning(self, reading: Reading) -> Iterator[str | None]:
+        """In a step whose gradients are finite, and not all zero."""
+        self._trained_steps += 1
+        entries = self._probe.entries
+        if self._updates is not None:
+            yield self._updates.step(entries, self._trained_groups(reading))
+        if self._trained_steps <= self._patience:
+            # What was frozen in any of these steps may have been meant to wait.
+            is_excused = reading.reached | [not entry.tensor.requires_grad for entry in entries]
+            self._reached.update(itertools.compress(reading.names, is_excused))
+        if self._trained_steps == self._patience:
+            held = set() if self._updates is None else self._updates.held()
+            own = [entry for entry in entries if id(entry.tensor) in held] or entries  # others have other optimizers
+            found = no_gradient({entry.name: entry.numel for entry in own if entry.tensor.requires_grad}, self._reached)
+            yield found[1] if found and found[0] >= _LEAST_UNTRAINED else None
+
+    def _trained_groups(self, reading: Reading) -> dict[str, list[int]]:
+        names = list(itertools.compress(reading.names, reading.reached))
+        if names != self._groups[0]:
+            positions = reading.reached.nonzero()[0].tolist()
+            groups = groups_of(names, [self._probe.entries[position].numel for position in positions])
+            self._groups = names, {name: [positions[index] for index in members] for name, members in groups.items()}
+        return self._groups[1]
 
     def _raise_if_non_finite(self, reading: Reading) -> None:
         bad = _non_finite(reading.names, reading.after)
@@ -276,4 +338,6 @@ def _about_loss(loss: float | None) -> str | None:
 
 
 def _unnamed(reason: str) -> str:
+    if "remember(" in reason:
+        return f"No module is named, because {reason}"
     return f"No module is named, because {reason}; toolkit.params.find_nonfinite searches a pass of your own"

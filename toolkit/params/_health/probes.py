@@ -1,7 +1,9 @@
-"""Measuring each step's gradients twice, as the backward pass left them and as the optimizer will see them.
+"""Measuring each step's gradients: all of them as the backward pass leaves them, and a sample as the optimizer will.
 
 Clipping comes between the two, and hides what a monitor wants to know: it spreads one NaN to every gradient, and cuts
-every spike to the same size. Both measurements stay on the device until `read`, which fetches them in one transfer.
+every spike to the same size. But it treats all gradients alike, so a sample shows what it did. All are read a second
+time only if the first reading or the sample looks wrong, or if some gradient was changed and others were not. The
+measurements stay on the device until `read`, which fetches them in one transfer.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import dtensor, fsdp
 from toolkit._backends.torch.amp import has_unscaled
-from toolkit._backends.torch.autograd import after_backward, backward_pass_id
+from toolkit._backends.torch.autograd import after_backward, backward_pass_id, version_of
 from toolkit._inventory import Entry, inventory
 from toolkit.errors import UnsupportedModelError
 from toolkit.params._health.changes import ModuleSnapshot
@@ -31,11 +33,13 @@ from toolkit.params._health.norms import Norms, measure_norms, norm_of
 from toolkit.params._health.values import local_values
 from toolkit.params._statistics import device_of, gradient_of
 
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 # All of a step's figures go into one table, for one all-reduce and one transfer. It has a column for each parameter,
 # and rows for the squared norms before and after clipping, and for the number of elements that were seen.
 _BEFORE, _AFTER, _SEEN = range(3)
 # The figures of the whole step take cells in three further columns.
-_LOSS_SUM, _LOSS_COUNT, _BACKWARD_COUNT = (0, -3), (0, -2), (0, -1)
+_LOSS_SUM, _LOSS_COUNT, _BACKWARD_COUNT, _SAMPLED = (0, -3), (0, -2), (0, -1), (1, -1)
+_SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 8, 1024
 
 
 class Reading(NamedTuple):
@@ -45,8 +49,13 @@ class Reading(NamedTuple):
     before: NDArray[np.float64]  # the squared norms before clipping, without the loss scale
     after: NDArray[np.float64]  # zero, finite or not as the gradients are now
     loss: float | None  # summed over ranks and batches, so good only for telling whether it is finite or zero
-    has_gradients: bool
+    reached: NDArray[np.bool_]  # whether it has a gradient at all
     ran_backward: bool
+    is_sampled: bool  # `after` is only that of a sample
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.reached.any())
 
 
 class Probe:
@@ -60,6 +69,9 @@ class Probe:
         self._ran_backward = False
         self._is_due = False
         self._before: list[Norms] = []
+        self._marks: list[tuple[int, int]] = []  # each gradient's identity and version, as it was measured
+        self._samples = 0
+        self.backward_passes = 0
         self.attach()
 
     @property
@@ -90,11 +102,24 @@ class Probe:
 
     def read(self, losses: Sequence[Tensor], group: ProcessGroup | None) -> Reading:
         """Finish the step's measurements and forget them. A collective over `group`, if given."""
-        before, after = self._finish()
+        before, after, is_sampled = self._finish()
         ran_backward = self._ran_backward
         self._before = []
         self._ran_backward = False
+        reading = self._fetch(before, after, losses, group, ran_backward, is_sampled)
+        if reading.is_sampled and not all(0 < part.sum() < _FLOAT32_MAX for part in (reading.before, reading.after)):
+            return self._fetch(before, self._measure(), losses, group, ran_backward, False)
+        return reading
 
+    def _fetch(
+        self,
+        before: list[Norms],
+        after: list[Norms],
+        losses: Sequence[Tensor],
+        group: ProcessGroup | None,
+        ran_backward: bool,
+        is_sampled: bool,
+    ) -> Reading:
         on_device = [norms.values for norms in after] or losses
         device = on_device[0].device if on_device else torch.device("cpu")
         counts = np.zeros((3, len(self.entries) + 3), np.float32)
@@ -102,6 +127,7 @@ class Probe:
             np.add.at(counts[_SEEN], norms.indices, norms.sizes.astype(np.float32))
         counts[_LOSS_COUNT] = len(losses)
         counts[_BACKWARD_COUNT] = ran_backward
+        counts[_SAMPLED] = is_sampled
         table = _to_device(torch.from_numpy(counts), device)
         for row, measured in (_BEFORE, before), (_AFTER, after):
             if measured:
@@ -122,8 +148,9 @@ class Probe:
             before=squares_before / copies,
             after=squares_after,
             loss=float(totals[_LOSS_SUM]) if totals[_LOSS_COUNT] else None,
-            has_gradients=bool(seen.any()),
+            reached=seen > 0,
             ran_backward=bool(totals[_BACKWARD_COUNT]),
+            is_sampled=bool(totals[_SAMPLED]),
         )
 
     def _hook(self) -> None:
@@ -151,19 +178,43 @@ class Probe:
         if not self._is_due:  # under reentrant checkpointing, each inner pass has asked for this call
             return
         self._is_due = False
+        self.backward_passes += 1
         if self._snapshot.has_changed():
             self.attach()
         # FSDP1 refuses while it accumulates, and will reduce the gradients in a later pass.
         with contextlib.suppress(UnsupportedModelError):
             self._before = self._unscaled(self._measure())
+            self._marks = self._marks_now()
 
-    def _finish(self) -> tuple[list[Norms], list[Norms]]:
+    def _finish(self) -> tuple[list[Norms], list[Norms], bool]:
+        """The norms before and after clipping, and whether the second are those of a sample."""
         if not self._ran_backward:
             self.attach()  # other parameters may have taken the place of all the hooked ones
-        # Measure again even if no tensor's version changed: a write through `.data` or a DTensor leaves it as it is.
+        if self._before and not self.is_sharded and self._were_changed_alike():
+            return self._before, self._measure_sample(), True
         after = self._measure()
         is_scaled = self._scaler is not None and not has_unscaled(self._scaler)
-        return self._before or (self._unscaled(after) if is_scaled else after), after
+        return self._before or (self._unscaled(after) if is_scaled else after), after, False
+
+    def _marks_now(self) -> list[tuple[int, int]]:
+        gradients = [] if self.is_sharded else [entry.tensor.grad for entry in self.entries]
+        return [(id(gradient), version_of(gradient)) for gradient in gradients if gradient is not None]
+
+    def _were_changed_alike(self) -> bool:
+        now = self._marks_now()
+        if [key for key, _ in now] != [key for key, _ in self._marks]:
+            return False
+        return len({new - old for (_, new), (_, old) in zip(now, self._marks, strict=True)}) == 1
+
+    def _measure_sample(self) -> list[Norms]:
+        """Some elements of some gradients, others in each step. A write through `.data` changes no version."""
+        self._samples += 1
+        present = np.concatenate([norms.indices for norms in self._before])
+        stride = -(-len(present) // _SAMPLE_TENSORS)
+        indices = present[self._samples % stride :: stride]
+        parts = [local_values(self.entries[index].tensor.grad).flatten()[:_SAMPLE_ELEMENTS] for index in indices]  # type: ignore[arg-type]
+        norm = norm_of(torch.cat([part.to(parts[0].device, torch.float32) for part in parts]))
+        return [Norms(indices[:1], indices[:1] * 0, norm[None])]
 
     def _measure(self) -> list[Norms]:
         if not self.is_sharded:
@@ -213,16 +264,16 @@ class DeepSpeedProbe(Probe):
         peak = torch.linalg.vector_norm(values, torch.inf)
         self._arrivals.append((index, gradient.numel(), norm_of(values), peak))
 
-    def _finish(self) -> tuple[list[Norms], list[Norms]]:
+    def _finish(self) -> tuple[list[Norms], list[Norms], bool]:
         arrivals, self._arrivals = self._arrivals, []
         if not arrivals:
-            return [], []
+            return [], [], False
         numbers, counts, norms, peaks = zip(*arrivals, strict=True)
         indices, sizes = np.array(numbers), np.array(counts)
         before = Norms(indices, sizes, torch.stack(norms) / self._scale)
         stacked = torch.stack(peaks).float()
         after = Norms(indices, sizes, stacked.sign() + stacked * 0)  # 0, 1 or NaN, whose squares cannot overflow
-        return [before], [after]
+        return [before], [after], False
 
 
 def _leaf_of(entry: Entry) -> Tensor:

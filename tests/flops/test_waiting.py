@@ -1,0 +1,51 @@
+"""`Throughput.waiting`, on a clock that only the test moves."""
+
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from toolkit.errors import TrainingWarning
+from toolkit.flops import ThroughputMeter
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("toolkit.flops._window.time", clock)
+    return lambda seconds: setattr(clock, "now", clock.now + seconds)
+
+
+@pytest.mark.parametrize(("loading", "warned"), [(0, 0), (1, 0), (9, 1)])
+def test_only_the_time_before_a_batch_counts(spend, loading, warned):
+    model, encoder = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+    model.register_forward_hook(lambda *_: spend(2))
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: spend(3))
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        ThroughputMeter.for_model(model, peak=1e15) as meter,
+    ):
+        for _ in range(12):
+            for _ in range(2):
+                spend(loading)
+                latents = encoder(torch.ones(1, 4))
+                spend(1)
+                model(latents).sum().backward()
+            optimizer.step()
+            rates = meter.step()
+            with meter.pause():
+                spend(100)
+    assert rates.waiting == pytest.approx(2 * loading / (2 * loading + 9))
+    assert rates.peak_memory is None
+    assert ["waits for data in 67%" in str(warning.message) for warning in seen] == [True] * warned
+    assert str(rates).startswith(f"{2 / (2 * loading + 9):.2g} examples/s")
+
+
+def test_a_meter_that_saw_no_step_says_so():
+    model = nn.Linear(2, 1)
+    with pytest.warns(TrainingWarning, match="20 batches and no step"), ThroughputMeter.for_model(model):  # noqa: PT031
+        for _ in range(20):
+            model(torch.ones(1, 2)).backward()

@@ -1,0 +1,164 @@
+"""Runs that are half dead or stalled get one warning with the cause, and healthy ones none."""
+
+import copy
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.models import loss_of, tiny_llama
+from toolkit.errors import NonFiniteGradientError, TrainingWarning
+from toolkit.params import GradientMonitor, find_nonfinite
+
+
+def llama(**sizes):
+    return tiny_llama(**{"hidden_size": 16, "intermediate_size": 16} | sizes)
+
+
+def warnings_of(model, optimizer, *, steps=30, loss=loss_of, after_step=lambda step: None):
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        GradientMonitor(model, optimizer=optimizer) as monitor,
+    ):
+        for step in range(steps):
+            model.zero_grad()
+            loss(model).backward()
+            monitor.check()
+            optimizer.step()
+            after_step(step)
+    return [str(warning.message) for warning in seen if warning.category is TrainingWarning]
+
+
+def test_a_stray_detach():
+    model = llama()
+    model.model.layers[1].register_forward_pre_hook(lambda _, args: (args[0].detach(), *args[1:]))
+    (message,) = warnings_of(model, torch.optim.AdamW(model.parameters()))
+    assert message.startswith("at step 20, no gradient reaches 10 of 21 trainable tensors")
+    assert "model.embed_tokens.weight" in message
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make_optimizer", "cause"),
+    [
+        (torch.float32, lambda m: torch.optim.AdamW(m.parameters(), 0), "learning rate has been 0 for 20 steps"),
+        (
+            torch.float32,
+            lambda m: torch.optim.AdamW(copy.deepcopy(m).parameters()),
+            "21 tensors that the model does not",
+        ),
+        (torch.float32, lambda m: torch.optim.AdamW(m.model.parameters()), "lacks 1 of 21 trainable tensors"),
+        (torch.bfloat16, lambda m: torch.optim.AdamW(m.parameters(), 1e-6), "bfloat16 weights that have a gradient"),
+    ],
+)
+def test_weights_that_do_not_move(dtype, make_optimizer, cause):
+    model = llama().to(dtype)
+    (message,) = warnings_of(model, make_optimizer(model))
+    assert cause in message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_warm_up_and_the_end_of_a_schedule_are_healthy(dtype, by_hand):
+    def factor(step):
+        return min(step / 25, 1 - step / 60) ** 3
+
+    model = llama().to(dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), 0 if by_hand else 1e-2)
+    scheduler = None if by_hand else torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+    def after_step(step):
+        optimizer.param_groups[0].update(lr=1e-2 * factor(step + 1)) if by_hand else scheduler.step()
+
+    assert warnings_of(model, optimizer, steps=60, after_step=after_step) == []
+
+
+def test_master_weights_and_a_second_optimizer_are_healthy():
+    model = llama().bfloat16()
+    masters = [nn.Parameter(weight.detach().float()) for weight in model.model.parameters()]
+    optimizer, for_head = torch.optim.AdamW(masters), torch.optim.AdamW(model.lm_head.parameters())
+
+    def before_step(*_):
+        for master, weight in zip(masters, model.model.parameters(), strict=True):
+            master.grad = weight.grad.float()
+
+    def after_step(_):
+        for_head.step()
+        for master, weight in zip(masters, model.model.parameters(), strict=True):
+            weight.data.copy_(master)
+
+    optimizer.register_step_pre_hook(before_step)
+    assert warnings_of(model, optimizer, after_step=after_step) == []
+
+
+@pytest.mark.parametrize("layers", [2, 12])
+def test_the_figures_to_chart(layers):
+    model = llama(num_hidden_layers=layers)
+    optimizer, weights = (
+        torch.optim.AdamW(model.parameters()),
+        [layer.mlp.up_proj.weight for layer in model.model.layers],
+    )
+    with GradientMonitor(model, optimizer=optimizer) as monitor:
+        assert monitor.to_log() == {}
+        history = []
+        for _ in range(3):
+            history.append(torch.stack(weights).detach())
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            own_norm = torch.stack([weight.grad for weight in weights]).norm()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            monitor.check()
+            optimizer.step()
+    log, group = monitor.to_log(), "model.layers.N.mlp.up_proj.weight"
+    assert len(log) == 1 + 2 * 12
+    assert (log["grad_norm_before_clipping"], log[f"grad_norm/{group}"]) == pytest.approx((norm.item(), own_norm.item()), rel=1e-4)
+    assert log[f"update_ratio/{group}"] == pytest.approx(float((history[2] - history[1]).norm() / history[1].norm()), rel=0.15)
+
+
+def test_there_are_few_keys_whatever_the_names():
+    model = nn.Sequential()
+    for index in range(40):
+        model.add_module(f"part{chr(65 + index)}", nn.Linear(2, 2))
+    with GradientMonitor(model) as monitor:
+        model(torch.ones(2)).sum().backward()
+        monitor.check()
+    assert len(monitor.to_log()) == 17
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_one_element_that_turns_to_nan_after_the_backward_pass_stops_the_run(clips):
+    model = llama(num_hidden_layers=6)
+    with GradientMonitor(model) as monitor:
+        loss_of(model).backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        model.lm_head.weight.grad[-1, -1] = math.nan
+        with pytest.raises(NonFiniteGradientError, match=r"lm_head\.weight"):
+            monitor.check()
+
+
+def test_a_monitor_that_was_never_asked_says_so():
+    model = nn.Linear(2, 1)
+    with pytest.warns(TrainingWarning, match="20 backward passes and no step"), GradientMonitor(model):  # noqa: PT031
+        for _ in range(20):
+            model(torch.ones(2)).backward()
+
+
+def test_a_bad_weight_that_the_parent_uses_itself_is_named():
+    class FusedHead(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Linear(2, 2), nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.body(x) @ self.head.weight
+
+    model = FusedHead()
+    model.head.weight.data[0, 0] = math.nan
+    with (
+        pytest.raises(FloatingPointError, match=r"the weight head\.weight was bad already") as error,
+        find_nonfinite(model),
+    ):
+        model(torch.ones(2))
+    assert error.value.module == "head"
