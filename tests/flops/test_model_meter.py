@@ -356,6 +356,19 @@ def test_function_transforms_count_once(run, transform):
     assert flops(run(model, step))[1] == counted_by_torch(step)
 
 
+def test_higher_order_operators_run_under_a_meter():
+    class Doubling(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda *_: None)
+
+    model, x = nn.Linear(8, 8), torch.ones(3, 8)
+    with ThroughputMeter.for_model(model, peak=1e15):
+        model(x).sum().backward()
+        assert torch.vmap(Doubling.apply)(x).equal(2 * x)
+        assert torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).equal(x.sin())
+
+
 def test_no_micro_batch_is_held():
     model = nn.Conv2d(3, 2, 3)
     with ThroughputMeter.for_model(model, peak=1e15):

@@ -135,7 +135,9 @@ def test_manual_optimization_is_watched_with_either_optimizer(use_pl_optimizer):
     data, module = torch.rand(24, 2), Manual()
     data[20] = torch.nan
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
-    trainer = lightning.Trainer(callbacks=[ThroughputCallback(peak=1e15), GradientCallback()], accelerator="cpu", **quiet)
+    trainer = lightning.Trainer(
+        callbacks=[ThroughputCallback(peak=1e15), GradientCallback()], accelerator="cpu", **quiet
+    )
     with pytest.raises(NonFiniteGradientError, match="at step 6"):
         trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=4))
     assert module.layer.weight.isfinite().all()

@@ -49,7 +49,10 @@ def fit(package, folder, network, loss_of, batches, weights_only=False, **settin
 
     settings = {"max_epochs": 1, "log_every_n_steps": 1, "accelerator": "cpu", "enable_progress_bar": False} | settings
     logger = lightning.loggers.CSVLogger(folder, version=0)
-    callbacks = [ThroughputCallback(peak=PEAK, window=1), lightning.callbacks.ModelCheckpoint(every_n_train_steps=2, save_weights_only=weights_only)]
+    callbacks = [
+        ThroughputCallback(peak=PEAK, window=1),
+        lightning.callbacks.ModelCheckpoint(every_n_train_steps=2, save_weights_only=weights_only),
+    ]
     trainer = lightning.Trainer(logger=logger, callbacks=callbacks, enable_model_summary=False, **settings)
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
     with mock.patch("toolkit.flops._window.time", clock):

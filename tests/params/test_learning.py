@@ -112,8 +112,12 @@ def test_the_figures_to_chart(layers):
             optimizer.step()
     log, group = monitor.to_log(), "model.layers.N.mlp.up_proj.weight"
     assert len(log) == 1 + 2 * 12
-    assert (log["grad_norm_before_clipping"], log[f"grad_norm/{group}"]) == pytest.approx((norm.item(), own_norm.item()), rel=1e-4)
-    assert log[f"update_ratio/{group}"] == pytest.approx(float((history[2] - history[1]).norm() / history[1].norm()), rel=0.15)
+    assert (log["grad_norm_before_clipping"], log[f"grad_norm/{group}"]) == pytest.approx(
+        (norm.item(), own_norm.item()), rel=1e-4
+    )
+    assert log[f"update_ratio/{group}"] == pytest.approx(
+        float((history[2] - history[1]).norm() / history[1].norm()), rel=0.15
+    )
 
 
 def test_there_are_few_keys_whatever_the_names():

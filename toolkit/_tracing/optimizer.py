@@ -135,8 +135,8 @@ def trace_optimizer(strategy: Strategy) -> OptimizerTrace:
                     copies |= _keep_one_of_each_kind(optimizer, parameters)
                 _prepare(optimizer, run)
                 optimizer.step()  # the first step makes the state
-                for parameter, count in copies.items():
-                    recorder.set_copies(optimizer.state.get(parameter), count)
+                for weight, count in copies.items():
+                    recorder.set_copies(optimizer.state.get(weight), count)
             state = sum(recorder.take_changes())
             recorder.traffic = 0
             for optimizer in optimizers:

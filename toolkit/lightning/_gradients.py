@@ -90,7 +90,7 @@ class GradientCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         self._batches += 1
-        if (trainer.global_step or self._batches) % max(1, trainer.log_every_n_steps) == 0:
+        if (trainer.global_step or self._batches) % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
             for number, monitor in enumerate(self._monitors):
                 prefix = f"optimizer_{number}/" if len(self._monitors) > 1 else ""
                 log_figures(pl_module, {prefix + name: value for name, value in monitor.to_log().items()})

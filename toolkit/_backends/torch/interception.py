@@ -92,7 +92,7 @@ class Interception:
         # Higher-order operators, such as `torch.cond`, are dispatched in Python, where that fallback is unknown.
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
         for higher_order in list(torch._ops._higher_order_ops.values()):
-            higher_order.fallthrough(_KEY)  # type: ignore[no-untyped-call]
+            higher_order.fallthrough(_KEY)
         for name in self._names:
             packet = getattr(torch.ops.aten, name.removeprefix("aten."), None)
             for overload in packet.overloads() if packet else ():

@@ -212,7 +212,7 @@ class Probe:
         present = np.concatenate([norms.indices for norms in self._before])
         stride = -(-len(present) // _SAMPLE_TENSORS)
         indices = present[self._samples % stride :: stride]
-        parts = [local_values(self.entries[index].tensor.grad).flatten()[:_SAMPLE_ELEMENTS] for index in indices]  # type: ignore[arg-type]
+        parts = [local_values(self.entries[index].tensor.grad).flatten()[:_SAMPLE_ELEMENTS] for index in indices]
         norm = norm_of(torch.cat([part.to(parts[0].device, torch.float32) for part in parts]))
         return [Norms(indices[:1], indices[:1] * 0, norm[None])]
 

@@ -115,7 +115,7 @@ class Updates:
         if outside or not type(self._optimizer).__module__.startswith(_PLAIN_OPTIMIZERS):
             return None
         # Each tensor counts by its size, as its sample does not.
-        shares = [(lost_share([tuple(step)]), sample.entry.numel) for sample, step in pairs if step[2].any()]  # type: ignore[list-item]
+        shares = [(lost_share([tuple(step)]), sample.entry.numel) for sample, step in pairs if step[2].any()]
         share = sum(share * size for share, size in shares) / max(1, sum(size for _, size in shares))
         largest = max(samples, key=lambda sample: sample.entry.numel)
         return updates_lost(share, dtype_name(largest.entry.tensor.dtype), self._highest_rate or None)
