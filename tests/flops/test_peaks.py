@@ -93,7 +93,7 @@ def test_other_dtypes(name, dtype, expected):
 @pytest.mark.parametrize(
     "name",
     [
-        *("NVIDIA A1000", "NVIDIA T400", "NVIDIA RTX 5000 Ada Generation", "Quadro RTX 6000", "mps", "meta", ""),
+        *("NVIDIA A1000", "NVIDIA T400", "NVIDIA RTX 2000 Ada Generation", "Quadro RTX 6000", "mps", "meta", ""),
         *("NVIDIA A10-4Q", "NVIDIA L40S-24C", "NVIDIA H100-1-10C", "NVIDIA RTX6000-Ada-8Q", "RTX 5090 D", "xla:0"),
         *("NVIDIA GeForce RTX 3090 Ti", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA GeForce RTX 4090 D"),
         *("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "GRID A100-4C", "Intel(R) Xeon(R) CPU E5-2690 v4", "cuda:99"),

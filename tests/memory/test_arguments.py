@@ -20,6 +20,7 @@ model_name_or_path: some/model
 dtype: bfloat16
 use_peft: true
 lora_r: 8
+lora_dropout: 0
 lora_target_modules: all-linear
 load_in_4bit: true
 max_length: 128

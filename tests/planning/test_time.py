@@ -79,7 +79,19 @@ def test_what_no_published_run_supports_gets_a_wider_range():
 def test_a_trainer_is_priced_as_its_keywords(tmp_path):
     trainer = make_trainer(tmp_path, tiny_llama(), sequences([64] * 4), per_device_train_batch_size=4, bf16=True)
     by_keywords = estimate_time(trainer.model, 64, batch_size=4, device="H100")
-    assert estimate_time(trainer, device="H100").step_seconds == pytest.approx(by_keywords.step_seconds, rel=0.1)
+    forecast = estimate_time(trainer, device="H100")
+    assert forecast.by_part["matmuls"] == pytest.approx(by_keywords.by_part["matmuls"], rel=0.01)
+    # The trainer passes a mask and scales the loss, and in so small a model each launch counts.
+    assert forecast.step_seconds == pytest.approx(by_keywords.step_seconds, rel=0.2)
+
+
+@pytest.mark.parametrize("card", ["H200", "H800", "V100 32GB"])
+def test_a_card_in_a_slot_is_slower_than_its_socketed_kin(card):
+    setup = {"batch_size": 8, "devices": 4, "sharding": "fsdp", "precision": "16-mixed"}
+    slot = f"{card} {'PCIe' if card.startswith('V100') else 'NVL'}"
+    socketed, slotted = (estimate_time({"model_type": "gpt2"}, 1024, device=name, **setup) for name in (card, slot))
+    assert slotted.by_part["matmuls"] > 1.1 * socketed.by_part["matmuls"]
+    assert slotted.by_part["communication"] > socketed.by_part["communication"]
 
 
 def test_generation_takes_a_pass_for_each_token():

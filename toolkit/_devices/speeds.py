@@ -19,7 +19,9 @@ class Speeds(NamedTuple):
 _A100_80 = Speeds(271.2, 2039, 300)  # [M] [C]
 _H100 = Speeds(794.5, 3350, 450, 63, 400)  # [M] [M]
 _H100_PCIE = Speeds(495.9, 2000, None, 63, 400)  # [T] [M]
+_H100_NVL = Speeds(None, 3900, None, 63, 400)  # [N]
 _SPEEDS = {
+    "v100 pcie": Speeds(None, 900, None, 16),  # [N]
     "v100": Speeds(None, 900, 150, 16),  # [N]
     "t4": Speeds(None, 320, None, 16),  # [N]
     "a10": Speeds(None, 600),  # [G]
@@ -36,10 +38,12 @@ _SPEEDS = {
     "l40s": Speeds(269.1, 864),  # [T] [G]
     "h100 pcie": _H100_PCIE,
     "h100 hbm2e": _H100_PCIE,
-    "h100 nvl": Speeds(None, 3900, None, 63, 400),  # [N]
+    "h100 nvl": _H100_NVL,
     "h100": _H100,
     "h800 pcie": _H100_PCIE,
+    "h800 nvl": _H100_NVL,
     "h800": _H100._replace(link=200),
+    "h200 nvl": _H100_NVL._replace(memory=4800),  # the H200's memory
     "h200": Speeds(790.3, 4800, 450, 63, 400),  # [T] [M]
     "gh200": Speeds(828.6, 4000, 450, 63, 400),  # [M] [M]
     "b200": Speeds(1745, 8000, 900, 63, 400),  # [M] [M]

@@ -14,6 +14,6 @@ prices both. `job` goes from a user's arguments to a trace.
 3. `recorder` notes each operator, with its cost from `_costs` and its memory from `allocations`. `uncounted` names the
    weights whose work has no formula. `folding` then repeats the records for the layers that were skipped.
 
-`optimizer` steps an optimizer in the same way. All files but `trace` import torch, so features import them inside the
-functions that need them.
+`optimizer` steps an optimizer in the same way. All files but `trace` and `job` import torch, so features import them
+inside the functions that need them.
 """

@@ -15,6 +15,7 @@ from typing import Any, cast
 from toolkit import hub
 from toolkit._base.arguments import check_integer, check_number
 from toolkit._base.text import format_bytes
+from toolkit._devices.capacity import SLACK
 from toolkit._runs import recipes
 from toolkit._runs.recipes import Placement
 from toolkit._runs.spec import UnavailableOptionError, read_setup
@@ -195,7 +196,8 @@ class _Search:
         best = 1, least
         most = max(1, _ENOUGH_TOKENS // self.seq_len)
         # Some of the first sequence's activations do not grow with the batch, so this guess is seldom too large.
-        size = _power_of_two_below(min(most, 1 + (least.capacity - least.required) / (1.1 * least.activations)))
+        per_example = (1 + SLACK) * least.activations
+        size = _power_of_two_below(min(most, 1 + (least.capacity - least.required) / per_example))
         size = max(size, 2)
         while best[0] < size <= most:
             memory = self._memory(job, size)

@@ -82,11 +82,11 @@ def _costs(operator: OpRecord, machine: Machine, compute_dtype: str) -> tuple[in
     if not operator.flops:
         return OTHER, 0, traffic, 0
     is_quantised = operator.name.startswith("toolkit.quantised")
-    # The stand-ins for a loss and for a quantised layer cast their operands inside.
-    casts = is_quantised or "chunked_loss" in operator.name
+    # The stand-ins for a loss and a quantised layer cast their operands inside. A layer's own kernel shows none.
+    casts = is_quantised or "chunked_loss" in operator.name or not operator.inputs
     dtype = compute_dtype if casts else operator.inputs[-1 if operator.name == "toolkit.added_matmul" else 0].dtype
     rate = machine.best_share * machine.peak(dtype, is_convolution="convolution" in operator.name)
-    unpacking = operator.outputs[0].nbytes / machine.memory if is_quantised else 0
+    unpacking = operator.outputs[0].nbytes / machine.memory if is_quantised and operator.outputs else 0
     kind = ATTENTION if "attention" in operator.name else MATMUL
     return kind, operator.flops * operator.unmasked / rate, traffic, unpacking
 
