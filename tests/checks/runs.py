@@ -195,6 +195,13 @@ def half_the_rows_masked():
     return trainer(llama(), answers() + [row | {"labels": [-100] * len(row["labels"])} for row in answers()])
 
 
+@faulty("no-labels")
+def a_few_blocks_masked():
+    blocks = [words(12, 12) for _ in range(100)]
+    rows = [{"input_ids": ids, "labels": [-100] * 12 if number < 14 else ids} for number, ids in enumerate(blocks)]
+    return trainer(llama(), rows, per_device_train_batch_size=3)
+
+
 @faulty("padding-trained")
 def padding_not_ignored():
     return loop(Recurrent(batch_first=True), next_tokens())

@@ -151,10 +151,10 @@ def test_other_layers_cost_what_a_trace_says(run, layer, shape):
     assert flops(run(layer, training(layer, inputs)))[0] == pytest.approx(trace_flops(layer, inputs=inputs).total, 0.02)
 
 
-def test_a_scripted_model_has_flops_and_no_tokens(run):
+def test_a_scripted_model_is_counted_as_it_was_before_scripting(run):
     model = torch.jit.script(nn.Linear(4, 4))
     rates = run(model, training(model, torch.ones(3, 4)))
-    assert (rates.tokens_per_second, rates.flops_per_second) == (None, 2 * 2 * 3 * 4 * 4)
+    assert (rates.tokens_per_second, flops(rates)) == (3, (2 * 2 * 3 * 4 * 4,) * 2)
 
 
 def test_mambas_gradients_are_outer_products_that_count(run):
@@ -212,7 +212,7 @@ def test_a_kernel_that_cannot_be_counted_leaves_only_the_tokens(run):
 @pytest.mark.parametrize(
     ("part", "left"),
     [
-        ("_costs.counter.MatmulCounter.on_operator", {"tokens_per_second": 3}),
+        ("_costs.counter.MatmulCounter.on_operator", {"tokens_per_second": 3, "waiting": 0}),
         ("flops._watching.batches.Batches.add_batch", {}),
         ("flops._watching.step.Step.result", {}),
     ],

@@ -225,3 +225,42 @@ def test_mambas_scan_is_shortened_and_costs_the_same(length):
 def test_bad_steps(arguments, error, message):
     with pytest.raises(error, match=message):
         estimate_memory(Gpt(), **arguments)
+
+
+def squares(model, x):
+    return model(x).square().mean()
+
+
+def test_the_largest_batch_of_a_model_that_needs_two_examples():
+    model, setup = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)), {"device": "cpu", "capacity": 2**24}
+    setup |= {"inputs": lambda size: torch.empty(size, 64), "step": squares}
+    size = largest_batch(model, **setup)
+    assert [estimate_memory(model, batch_size=size + more, **setup).fits for more in (0, 1)] == [True, False]
+
+
+def test_a_batch_that_stops_growing_ends_the_search():
+    rows = torch.ones(100, 64)
+    with pytest.raises(ValueError, match="stops growing"):
+        largest_batch(nn.Linear(64, 64), inputs=lambda size: rows[:size], step=squares, device="cpu", capacity=2**24)
+
+
+def test_mixup_is_traced_and_draws_no_random_number_of_the_users():
+    def step(model, x):
+        share = torch.distributions.Beta(1.0, 1.0).sample()
+        return squares(model, share * x) * share.item()
+
+    model, x = nn.Linear(64, 64), torch.ones(32, 64)
+    state = torch.get_rng_state()
+    assert estimate_memory(model, inputs=x, step=step, device="cpu").gradients == 4 * 65 * 64
+    assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("as_lengths", [list, torch.tensor])
+@pytest.mark.parametrize("shape", [(8, 30), (240,)])
+def test_a_ctc_loss_keeps_its_alignments(as_lengths, shape):
+    def step(model, x):
+        targets, lengths = torch.ones(shape, dtype=torch.long), (as_lengths([128] * 8), as_lengths([30] * 8))
+        return functional.ctc_loss(model(x).log_softmax(-1), targets, *lengths)
+
+    estimate = estimate_memory(nn.Linear(4, 4), inputs=torch.ones(128, 8, 4), step=step, device="cpu")
+    assert estimate.activations == pytest.approx(4 * 8 * 128 * 61, rel=0.3)

@@ -24,12 +24,12 @@ def test_each_method_has_its_fastest_and_the_keywords_give_the_same_figures(plan
         assert best.time.tokens_per_second == max(rates)
         assert best.cost == pytest.approx(1e9 / best.time.tokens_per_second / 3600 * 0.5)
     for option in plan.options[::4]:
-        assert estimate_memory(MODEL, 4096, batch_size=option.batch_size, **option.setup) == option.memory
-        assert estimate_time(MODEL, 4096, batch_size=option.batch_size, **option.setup) == option.time
+        assert estimate_memory(MODEL, 4096, **option.setup) == option.memory
+        assert estimate_time(MODEL, 4096, **option.setup) == option.time
         assert option.memory.fits
         assert (
             option.batch_size == 8
-            or not estimate_memory(MODEL, 4096, batch_size=2 * option.batch_size, **option.setup).fits
+            or not estimate_memory(MODEL, 4096, **option.setup | {"batch_size": 2 * option.batch_size}).fits
         )
 
 

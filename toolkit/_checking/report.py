@@ -57,13 +57,14 @@ class CheckReport(TabularResult):
 
     @property
     def ok(self) -> bool:
-        """Whether no finding is an error."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """Whether anything could be checked, and no finding is an error."""
+        return bool(self.checked) and all(finding.severity != "error" for finding in self.findings)
 
     def raise_if_failed(self) -> None:
         """Raise `CheckFailedError`, with the errors as its message, unless the report is `ok`."""
         if not self.ok:
-            raise CheckFailedError("\n".join(str(finding) for finding in self.findings if finding.severity == "error"))
+            errors = [str(finding) for finding in self.findings if finding.severity == "error"]
+            raise CheckFailedError("\n".join(errors) or str(self))
 
     def __repr__(self) -> str:
         kinds = [finding.kind for finding in self.findings]

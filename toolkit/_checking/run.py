@@ -158,7 +158,10 @@ class Run:
             raise NotCheckedError("no gradient reaches a layer's output")
         pad = self.vocabulary.pad if seen.targets.shape[1] > 1 else None
         ignored = [*(entropy.ignore_index for entropy in seen.cross_entropies[:1]), pad]
-        rule = find_rule(self.fields, seen.targets, [value for value in ignored if value is not None])
+        # Where nothing is masked, the labels equal the ids. Then they are the field that other batches mask.
+        masked = {name for fields in self.data.fields for name, values in fields.items() if (values < 0).any()}
+        fields = dict(sorted(self.fields.items(), key=lambda item: item[0] not in masked))
+        rule = find_rule(fields, seen.targets, [value for value in ignored if value is not None])
         targets = seen.targets if rule is None else rule.targets(self.fields, seen.targets.shape[1])
         aligned = [tokens.ids for tokens in reversed(seen.tokens) if tokens.ids.shape == targets.shape]
         layouts = [Layout(targets, ids, shift_between(ids, targets), rule) for ids in aligned]

@@ -46,7 +46,7 @@ class ThroughputCallback(Callback):
         self._meter = ThroughputMeter.for_model(pl_module, peak=self._peak, window=self._window)
         self._last_step = trainer.global_step
         for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:  # for use_pl_optimizer=False
-            self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: setattr(self, "_has_stepped", True)))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._note_step))
         # Lightning tells no callback of a save of the weights alone.
         own = vars(trainer).get("save_checkpoint")
         vars(trainer)["save_checkpoint"] = functools.partial(self._save_in_a_pause, trainer.save_checkpoint)
@@ -88,3 +88,6 @@ class ThroughputCallback(Callback):
         self._pause.close()
         self._hooks.close()
         self._meter = None
+
+    def _note_step(self, *_: object) -> None:
+        self._has_stepped = True

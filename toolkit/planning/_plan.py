@@ -28,7 +28,7 @@ class PlanOption(Result):
     method: str
     """What is trained: "full", "LoRA" or "QLoRA"."""
     setup: JsonObject = field(hash=False)
-    """Keywords for `estimate_memory` and `estimate_time`."""
+    """Keywords for `estimate_memory` and `estimate_time`, with the batch size."""
     batch_size: int
     memory: MemoryEstimate
     time: TimeEstimate
@@ -79,7 +79,7 @@ class Plan(TabularResult):
         lines = [line for text in (*below, *self.notes) for line in textwrap.wrap(text, _LINE_WIDTH)]
         lines += ["The fastest of each, as keywords of estimate_memory and estimate_time:"] * bool(rows)
         for method, option in self.fastest.items():
-            keywords = {"batch_size": option.batch_size, **option.to_dict()["setup"]}
+            keywords = option.to_dict()["setup"]
             lines.append(f"  {method}: {', '.join(f'{name}={value!r}' for name, value in keywords.items())}")
         cells = [[row[column] for column in used] for row in rows]
         align = "".join("<<>>>>>"[column] for column in used)

@@ -98,7 +98,7 @@ def plan_training(
             time = estimate_time(cast(Any, job), batch_size=size, **cast(Any, for_time))
             hours = None if tokens is None else time.hours(tokens)
             cost = None if hours is None or price is None else hours * devices * price
-            found.append(PlanOption(method, own_setup, size, memory, time, hours, cost))
+            found.append(PlanOption(method, {"batch_size": size, **own_setup}, size, memory, time, hours, cost))
         options += sorted(found, key=lambda option: -option.time.tokens_per_second)
         notes += options[-len(found)].time.notes if found else ()
     title = (

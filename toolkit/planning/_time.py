@@ -64,13 +64,15 @@ def estimate_time(
     """
     from toolkit.planning._pricing import Constants, price
 
+    if compile not in (True, False, None):
+        raise ValueError(f"compile is {compile!r}; expected True or False")
     size = given_batch_size(batch_size, inputs)
     job = Job.of(model_or_config, seq_len, inputs, step, args, setup, fetch=hub.cached_file)
     run = job.run
     left_out = [setting for setting in run.unmodelled if not setting.startswith(_COMPILERS)]
     if left_out:
         raise UnsupportedModelError(f"the run's speed depends on what is not modelled: {'; '.join(left_out)}")
-    is_compiled = compile or bool(run.unmodelled)
+    is_compiled = bool(compile or run.unmodelled)
     machine = find_machine(run, interconnect, devices_per_node)
     batch, trace = job.trace(size)
     work = work_in(job, trace, machine)
@@ -121,7 +123,7 @@ def _untried(run: RunSpec, trace: Trace, work: Work) -> list[str]:
         "an offloaded optimizer": run.offload is not None and run.lora is None,
         "experts": any(operator.part == "experts" for operator, _, _ in trace.operators()),
         "convolutions": "aten.convolution" in names,
-        "models without fused attention": "toolkit.attention" not in names,
+        "models without fused attention": not names & {"toolkit.attention", "aten.convolution"},
         "generation": work.decode_steps > 0,
     }
     return [trait for trait, applies in traits.items() if applies]

@@ -35,13 +35,12 @@ def add_hooks(
     after: Callable[[Module, Args, Kwargs, object], None] | None = None,
 ) -> None:
     """Call `before` ahead of each call of `module`, and `after` behind it even if it fails, until `undo` is closed."""
-    if isinstance(module, torch.jit.ScriptModule):  # these refuse hooks
-        return
+    # TorchScript's own methods refuse hooks. Those of `Module` do not, and the hooks run when Python calls the module.
     if before is not None:
-        handle = undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        handle = undo.enter_context(Module.register_forward_pre_hook(module, before, with_kwargs=True))
         undo.enter_context(_hidden(handle.id, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs))
     if after is not None:
-        handle = undo.enter_context(module.register_forward_hook(after, with_kwargs=True, always_call=True))
+        handle = undo.enter_context(Module.register_forward_hook(module, after, with_kwargs=True, always_call=True))
         flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
         undo.enter_context(_hidden(handle.id, module._forward_hooks, *flags))
 

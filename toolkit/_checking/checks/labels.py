@@ -57,8 +57,8 @@ def no_labels(run: Run) -> Problem | None:
         return None
     longest = max(len(row.ids) for row in run.rows)
     are_cut = longest > 1 and all(len(row.ids) == longest for row in empty) and share < 1
-    if are_cut and run.predicts_tokens and share < 0.4 and _cut_rows(run):
-        return None  # that is a part of the truncation
+    if are_cut and "truncation" in run.findings:
+        return None  # that is the cause
     cause = (
         f"All of them are {longest:,} tokens long, so the prompt probably fills the maximum length: raise that."
         if are_cut
@@ -80,6 +80,8 @@ def truncation(run: Run) -> Problem | None:
         raise NotCheckedError("the rows have no prompt or template, so a long text may go on in the next row")
     if len(cut) < max(2, 0.1 * len(run.rows)):
         return None
+    if sum(not len(row.targets) for row in cut) >= 0.4 * len(run.rows):
+        return None  # the lost labels matter more, and their finding names the limit
     return Problem(
         f"{len(cut):,} of {len(run.rows):,} rows are cut off at {len(cut[0].ids):,} tokens, before the end of their "
         "answer. The model will not learn to finish a long answer. Raise the maximum length, or drop the rows that "

@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from toolkit._backends.torch.dispatch import (
-    GROUPED_MATMULS,
     Args,
     Function,
     Kwargs,
@@ -36,6 +35,7 @@ from toolkit._backends.torch.dispatch import (
 from toolkit._backends.transformers import single_process_replacements
 from toolkit._backends.triton import launch_replacements
 from toolkit._tracing.isolation import values
+from toolkit._tracing.isolation.meta_kernels import META_KERNELS
 from toolkit._tracing.isolation.randomness import HIGHEST_DRAW
 from toolkit._tracing.isolation.sandbox import Sandbox
 from toolkit._tracing.isolation.switches import Replacement
@@ -119,7 +119,7 @@ class _WithoutMemory(Sandbox):
                 return args[0]
             tensors = [torch.empty_strided(*layout, dtype=dtype, device=_META) for *layout, dtype in layouts]
             return tensors[0] if len(tensors) == 1 else tuple(tensors)
-        result = (_grouped_matmul if schema.name == GROUPED_MATMULS[0] else operator)(*args, **kwargs)
+        result = META_KERNELS.get(schema.name, operator)(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
         inputs = {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
         is_new = all(isinstance(output, Tensor) and id(output.untyped_storage()) not in inputs for output in outputs)
@@ -172,6 +172,8 @@ class FakeSandbox(_WithoutMemory):
             return args[0]
         if function is Tensor.to or "device" in kwargs:  # torch would start the GPU, or fail for want of one
             args, kwargs = tuple(map(_on_cpu, args)), {name: _on_cpu(value) for name, value in kwargs.items()}
+        if function is torch.nn.functional.ctc_loss:  # C++ would write a list of lengths into a fake tensor
+            args = (*args[:2], *(torch.as_tensor(lengths) for lengths in args[2:4]), *args[4:])
         result = super()._call(function, args, kwargs)
         if type(result) is FakeTensor and function in _MATMULS and torch.is_autocast_enabled("cpu"):
             values.mark_assumed(result.meta)  # its precision is that of the plan, which the real run may not have
@@ -294,11 +296,3 @@ def _signature(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple([_signature(item) for item in value])
     return type(value), value
-
-
-def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: object, **__: object) -> Tensor:
-    """torch's meta kernel takes only bfloat16, while the real ones take any float."""
-    rows, columns = left.shape[-2], right.shape[-1]
-    if left.ndim != right.ndim:
-        return left.new_empty(rows, columns)
-    return left.new_empty(len(left if offsets is None else offsets), rows, columns)

@@ -61,7 +61,8 @@ class Spikes:
         """Whether the norm stood out at each of the last few multiples of some period, as under a lazy regulariser."""
         for period in (self._steps - step for step in self._raised):
             earlier = range(self._steps - period, 0, -period)[:3]
-            is_enough = len(earlier) > 1 or period <= _LONGEST_UNPROVEN_PERIOD
+            is_latest = self._steps - period == self._raised[-1]  # two spikes may be the first of a series
+            is_enough = len(earlier) > 1 or (is_latest and period <= _LONGEST_UNPROVEN_PERIOD)
             if (
                 period > 1
                 and is_enough
