@@ -62,10 +62,13 @@ def test_local_work_imports_nothing_heavy(tmp_path):
     code = """
 folder = sys.argv[1]
 cached_file(folder, "config.json"), get_checkpoint_shard_files(folder), read_headers(folder)
-assert verify_checkpoint(folder).ok and is_safetensors_available()
+assert is_safetensors_available()
 heavy = {"filelock", "huggingface_hub", "numpy", "requests", "safetensors", "torch", "tqdm"}
 print(sorted(heavy & sys.modules.keys()))
 load_checkpoint(folder, "numpy")
 print(sorted(heavy & sys.modules.keys()))
+assert verify_checkpoint(folder).ok  # which asks safetensors itself what is valid
+print(sorted(heavy & sys.modules.keys()))
 """
-    assert finish(start(code, write(tmp_path, sharded()))).splitlines() == ["[]", "['numpy']"]
+    imported = finish(start(code, write(tmp_path, sharded()))).splitlines()
+    assert imported == ["[]", "['numpy']", "['numpy', 'safetensors']"]
