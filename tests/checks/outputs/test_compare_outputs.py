@@ -236,6 +236,64 @@ def test_outputs_of_other_types():
     assert not compare_outputs(Function(lambda x: x.argmax(-1)), Function(lambda x: x.argmin(-1)), X).same
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fill", [-1e3, -1e4, -1e9, -torch.inf, "min"])
+def test_a_mask_hides_nothing(fill, dtype):
+    def masked(y):
+        is_hidden = torch.ones(12, 32, dtype=torch.bool).triu()  # most of each row, and all of the first
+        return torch.where(is_hidden, torch.tensor(torch.finfo(y.dtype).min if fill == "min" else fill).to(y), y)
+
+    logits = nn.Sequential(nn.Linear(32, 32), Function(masked))
+    for model in logits, nn.Sequential(*logits, nn.Softmax(-1)):
+        other = copy.deepcopy(model).to(dtype)
+        if (fill, dtype) != (-1e9, torch.float16):  # which overflows
+            diff = compare_outputs(model, other, X)
+            assert diff.same, diff
+            assert diff.outputs[0].rounding < 5 * torch.finfo(dtype).eps
+        other[0].reset_parameters()
+        assert compare_outputs(model, other, X).module == "0"
+
+
+def test_huge_values_are_compared_too():
+    first, second = (Function(lambda x, fill=fill: x.masked_fill(x > 2, fill)) for fill in (1e4, 2e4))
+    assert not compare_outputs(first, second, X).same
+
+
+@pytest.mark.parametrize(
+    "bug",
+    [
+        lambda y: y * 2,
+        lambda y: y.mul_(2),
+        lambda y: y.flip(-1),
+        lambda y: y.transpose(0, 1),
+        lambda y: y[:, :5],
+        lambda y: y + (torch.arange(y.numel()) == 40).view(y.shape),
+    ],
+)
+def test_a_bug_after_the_last_child_is_the_parents(bug):
+    layer, head = nn.Linear(32, 32), nn.Linear(32, 8)
+    right, wrong = Function(lambda y: y, layer), Function(bug, layer)
+    for wrap, name in (lambda m: m, ""), (nn.Sequential, "0"), (lambda m: nn.Sequential(m, head), "0"):
+        assert compare_outputs(wrap(right), wrap(wrong), X).module == name
+        assert compare_outputs(wrap(wrong), wrap(right), X).module == name
+
+
+def test_outputs_that_are_no_tensors():
+    layer = nn.Linear(32, 32)
+
+    def compare(first, second, dtype=torch.float32):
+        other = Function(lambda y: (y, second(y)), copy.deepcopy(layer).to(dtype))
+        return compare_outputs(Function(lambda y: (y, first(y)), layer), other, X)
+
+    for one, other in (1.0, 6.0), (10**9, 10**9 + 1), (True, False), (X.numpy(), X.numpy()[::-1]):
+        assert compare(lambda _, one=one: one, lambda _, one=one: one).same
+        assert compare(lambda _, one=one: one, lambda _, other=other: other).module == ""
+    for convert in (lambda y: y.std().item()), (lambda y: y.detach().float().numpy()):
+        diff = compare(convert, convert, torch.bfloat16)
+        assert (diff.same, len(diff.outputs), diff.notes) == (True, 2, ())
+    assert compare(lambda _: "cat", lambda _: "dog").notes[0].endswith("were not compared: 1 (str)")
+
+
 def test_names_are_those_of_the_wrapped_model():
     model, other = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(32, 32)) for _ in range(2))
     inputs = X.clone()

@@ -1,10 +1,11 @@
 """Telling the module that makes a difference from those that inherit it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from toolkit.checks._outputs.pairing import DIFFERS, Pair
-from toolkit.checks._outputs.recording import Activation, Gradient
+from toolkit.checks._outputs.pairing import DIFFERS, Pair, pair_of
+from toolkit.checks._outputs.recording import Activation, Gradient, Place
 from toolkit.checks._outputs.sketch import Sketch
 
 # In multiples of the rounding.
@@ -34,6 +35,31 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
                 stack.append(parent)
                 found += [pairs[parent]] if parent in pairs and pairs[parent].ratio > DIFFERS else []
     return min(found, key=lambda pair: pair.first.index, default=None)
+
+
+def changed_in_passing(
+    culprit: Pair, pairs: Mapping[Activation, Pair], theirs: Mapping[Place, Activation]
+) -> Pair | None:
+    """Where the first model hands on a tensor that both compute, and the second changes it, if that explains `culprit`.
+
+    `return self.o(x)` makes no tensor of its own to set against `return self.o(x) * 2`, so one is made up here.
+    """
+
+    def at(one: Activation, index: int, other: Activation) -> Pair:
+        return pair_of(replace(one, module=one.senders[index], places=one.places[index:]), other)
+
+    for one in [*sorted(culprit.first.parents, key=lambda parent: parent.index), culprit.first]:
+        if one not in pairs or pairs[one].ratio > DIFFERS or pairs[one].features is not None:
+            continue
+        suspects = {other for other in culprit.second.parents if pairs[one].second in other.parents}
+        for index, place in enumerate(one.places):
+            other = theirs.get(place)
+            is_suspect = other is culprit.second if one is culprit.first else other in suspects
+            if other and is_suspect and (pair := at(one, index, other)).ratio > DIFFERS:
+                return pair
+        if one is culprit.first:  # an output that the second model computes too, but does not return there
+            return at(one, -1, culprit.second)
+    return None
 
 
 class GradientPair(NamedTuple):

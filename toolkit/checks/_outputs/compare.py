@@ -46,7 +46,7 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
         UnsupportedModelError: A model's weights are sharded, offloaded or on the meta device.
     """
     from toolkit.checks._outputs import blame, symptoms
-    from toolkit.checks._outputs.pairing import pair_activations, pair_outputs
+    from toolkit.checks._outputs.pairing import by_place, pair_activations, pair_outputs
     from toolkit.checks._outputs.recording import measure_rounding, record
 
     epsilon = max(_checked_epsilon(first, "first"), _checked_epsilon(second, "second"))
@@ -61,9 +61,13 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
         measure_rounding(recording, model, inputs, gradients, epsilon)
         if not gradients and not blame.is_borderline(outputs.values()):
             break
-    pairs = pair_activations(ours, theirs) | {pair.first: pair for pair in outputs.values()}
+    inner = pair_activations(ours, theirs)
+    pairs = inner | {pair.first: pair for pair in outputs.values()}
     culprit = blame.first_difference(outputs.values(), pairs)
-    rows = [_row(pairs[one], culprit) for one in ours.activations if one in pairs]
+    if culprit and (changed := blame.changed_in_passing(culprit, inner, by_place(ours, theirs))):
+        pairs |= {culprit.first: inner.get(culprit.first, culprit), changed.first: changed}
+        culprit = changed
+    rows = [_row(pair, culprit) for pair in sorted(pairs.values(), key=lambda pair: pair.first.index)]
     notes = list(_unchecked(ours, theirs, outputs))
     module = None
     looks: list[str] = []
@@ -129,6 +133,8 @@ def _unchecked(ours: Recording, theirs: Recording, outputs: dict[str, Pair]) -> 
     for side, recording in {"first": ours, "second": theirs}.items():
         if alone := [key for key, output in recording.outputs.items() if output not in compared]:
             yield f"outputs that only the {side} model has were not compared: {abridge(alone, 4)}"
+    if skipped := list(dict.fromkeys(ours.skipped + theirs.skipped)):
+        yield f"outputs that are no numbers, arrays or dense tensors were not compared: {abridge(skipped, 4)}"
     for key, pair in outputs.items():
         if not (pair.first.sketch.is_finite or pair.second.sketch.is_finite):
             yield f"both models have NaN in {key or 'their result'}"

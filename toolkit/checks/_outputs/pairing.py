@@ -76,7 +76,9 @@ def pair_activations(first: Recording, second: Recording) -> dict[Activation, Pa
 
     for pair in named.values():
         is_only_a_position = is_index(pair.first.places[0][0].rpartition(".")[2])  # as in a Sequential
-        if pair.second not in taken or pair.error < _RELATED or not is_only_a_position:
+        is_handed_on = any(pairs[parent].second is pair.second for parent in pair.first.parents if parent in pairs)
+        is_plausible = pair.second not in taken or pair.error < _RELATED or not is_only_a_position
+        if is_handed_on or (is_plausible and pair.error < math.inf):
             offer(pair)
     for pair, is_mutual in nearest:
         if is_mutual and pair.error < _RELATED and pair.second not in taken:
@@ -118,8 +120,8 @@ def _nearest(firsts: list[Activation], seconds: list[Activation]) -> Iterator[tu
             yield pair_of(ones[index], others[best]), backwards[best] == index
 
 
-def _namesakes(first: Recording, second: Recording) -> Iterator[tuple[Activation, Pair]]:
-    """Activations at the same place, apart from the prefix that makes the most names agree."""
+def by_place(first: Recording, second: Recording) -> dict[Place, Activation]:
+    """The second's activations under the first's names, by the change of prefix that makes the most names agree."""
     ours, theirs = (
         {place: one for one in recording.activations for place in one.places} for recording in (first, second)
     )
@@ -132,11 +134,17 @@ def _namesakes(first: Recording, second: Recording) -> Iterator[tuple[Activation
         for other in other_starts.get(ending, [])[:2]
     )
     start, other_start = max(votes, key=lambda pair: (votes[pair], -len("".join(pair))), default=("", ""))
-    renamed = {(start + name.removeprefix(other_start), *rest): one for (name, *rest), one in theirs.items()}
+    return {(start + name.removeprefix(other_start), side, count): one for (name, side, count), one in theirs.items()}
+
+
+def _namesakes(first: Recording, second: Recording) -> Iterator[tuple[Activation, Pair]]:
+    """Activations at the same place. Only outputs may differ in shape."""
+    renamed = by_place(first, second)
     for one in first.activations:
-        candidates = (pair_of(one, renamed[place]) for place in one.places if place in renamed)
-        if pair := next((pair for pair in candidates if pair.error < math.inf), None):
-            yield one, pair
+        candidates = [(place[1], pair_of(one, renamed[place])) for place in one.places if place in renamed]
+        found = [pair for side, pair in candidates if pair.error < math.inf or side == "output"]
+        if found:
+            yield one, min(found, key=lambda pair: pair.error == math.inf)
 
 
 def _by_ending(places: Iterable[Place]) -> dict[str, list[str]]:

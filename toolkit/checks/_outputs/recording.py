@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -58,12 +59,14 @@ class Activation:
     sketch: Sketch
     rounding: float  # the relative error that is to be expected here
     gradients: list[Gradient] = field(default_factory=list)
+    senders: list[str] = field(default_factory=list)  # for each place, the module whose code passed it there
 
 
 @dataclass
 class Recording:
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
     choices: list[Tensor] = field(default_factory=list)  # the indices that each `topk` gave
     epsilon: float = 0.0  # of its coarsest weight or operator
 
@@ -124,16 +127,35 @@ class _Recorder(Sandbox):
             args, kwargs = _as_arguments(model, inputs)
             args, kwargs = tree_map_only(Tensor, functools.partial(self._fed, model), (args, kwargs))
             args, kwargs = self._enter(names[model], model, args, kwargs)
-            outputs = dict(_named_tensors(self._leave(names[model], model, args, model(*args, **kwargs))))
+            leaves = dict(_named_leaves(self._leave(names[model], model, args, model(*args, **kwargs))))
+            outputs = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, Tensor) and _is_plain(leaf)}
             with modes_suspended():
                 for key, tensor in outputs.items():
                     self._recording.outputs[key] = self._note(tensor, names[model], names[model], "output")
+                latest = frozenset([*self._recording.outputs.values(), *self._recording.activations[-3:]])
+                for key, leaf in leaves.items():
+                    if key not in outputs and leaf is not None:
+                        self._note_other_output(key, leaf, names[model], latest)
             roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
             if self._gradients and roots:
                 # A fixed random direction in the main output, and not a loss that only one model may return.
                 root = next((tensor for tensor in roots if tensor.numel() > 1), roots[0])
                 direction = torch.randn(root.numel(), generator=torch.Generator().manual_seed(0), device="cpu")
                 self.backward([(root * direction.to(root).view(root.shape)).sum()])
+
+    def _note_other_output(self, key: str, value: object, module: str, latest: frozenset[Activation]) -> None:
+        """Floats outside a tensor have no known origin, so they get the model's precision and its `latest` tensors."""
+        recording = self._recording
+        array = np.asarray(value if isinstance(value, int | float | complex | np.generic | np.ndarray) else None)
+        if array.dtype.kind not in "biufc" or not array.size:
+            recording.skipped.append(f"{key} ({type(value).__name__})")
+            return
+        sketch = sketch_of(torch.from_numpy(array.astype(complex if array.dtype.kind == "c" else float, order="C")))
+        activation = Activation(len(recording.activations), module, [], frozenset(), sketch, 0.0)
+        if array.dtype.kind in "fc":
+            activation.parents, activation.rounding = latest, max(recording.epsilon, float(np.finfo(array.dtype).eps))
+        recording.activations.append(activation)
+        recording.outputs[key] = self._placed(activation, module, module, "output")
 
     def _fed(self, model: Module, tensor: Tensor) -> Tensor:
         """An input, on the model's device and in its dtype."""
@@ -213,8 +235,8 @@ class _Recorder(Sandbox):
                 output = self._disturbed(output)
             elif self._jitter and type(output) is tuple:
                 output = tuple(self._disturbed(item) if isinstance(item, Tensor) else item for item in output)
-            for _, tensor in _named_tensors(output):
-                if not tensor.is_floating_point():
+            for _, tensor in _named_leaves(output):
+                if not (isinstance(tensor, Tensor) and _is_plain(tensor) and tensor.is_floating_point()):
                     continue
                 activation = self._note(tensor, name, name, "output")
                 if tensor.requires_grad and self._calls and len(activation.places) == 1:
@@ -247,6 +269,10 @@ class _Recorder(Sandbox):
             self._seen.setdefault(key, {})[_view_of(tensor)] = activation
             is_slice = tensor.nbytes < tensor.untyped_storage().nbytes()  # which does not speak for the rest
             self._origins[key] = frozenset([activation, *(parents if is_slice else ())])
+        return self._placed(activation, maker, module, side)
+
+    def _placed(self, activation: Activation, sender: str, module: str, side: str) -> Activation:
+        activation.senders.append(sender)
         activation.places.append((module, side, self._counts[module, side]))
         self._counts[module, side] += 1
         return activation
@@ -294,11 +320,11 @@ def _as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:
     return (), dict(inputs)
 
 
-def _named_tensors(output: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def _named_leaves(output: object, name: str = "") -> Iterator[tuple[str, object]]:
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = {entry.name: getattr(output, entry.name) for entry in dataclasses.fields(output)}
-    if isinstance(output, Tensor) and _is_plain(output):
-        yield name, output
-    elif isinstance(output, Mapping | list | tuple):
+    if isinstance(output, Mapping | list | tuple):
         for key, item in output.items() if isinstance(output, Mapping) else enumerate(output):
-            yield from _named_tensors(item, f"{name}.{key}" if name else str(key))
+            yield from _named_leaves(item, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, output

@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.checks._outputs.sketch import HUGE
+
 _NOISE_ELEMENTS = 2**18
 _TF32_EPSILON = 2.0**-10
 _TIE = 8  # in epsilons of the largest score: how far apart rounding can put two scores that are really equal
 
 
 class Jitter:
-    """Multiplies each element by a random number within about `epsilon` of 1."""
+    """Multiplies each element by a random number within about `epsilon` of 1. Masks and infinities stay exact."""
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -34,8 +36,11 @@ class Jitter:
             shape = shape[1:]
         start = int(self._random.integers(_NOISE_ELEMENTS))
         noise = self._noise[start : start + math.prod(shape)].view(shape).to(tensor)
+        finite = tensor.nan_to_num(0, 0, 0)
+        if (lowest := finite.min().item()) <= -HUGE:
+            finite = finite.masked_fill(finite == lowest, 0)
         # Kernels add up half-precision numbers in float32, and round once. In float32 itself, every addition rounds.
-        return torch.addcmul(tensor, tensor, noise, value=epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon)
+        return torch.addcmul(tensor, finite, noise, value=epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon)
 
 
 def is_rounded(tensor: Tensor) -> bool:

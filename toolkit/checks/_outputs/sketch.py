@@ -2,6 +2,8 @@
 
 A tensor is read as rows of features, one for each position. A few fixed random projections of every row keep distances
 (Johnson-Lindenstrauss), so that no element goes unseen. A few whole rows are kept too, to tell features apart.
+
+Huge values, such as a mask's -1e9, would drown the others. So a tensor that has some is sketched again without them.
 """
 
 import functools
@@ -18,6 +20,7 @@ Array = NDArray[np.floating]
 _MOST_ROWS = 4096  # beyond this, rows are added together
 _SAMPLE_ROWS, _SAMPLE_WIDTH = 16, 2**15
 _MATCHED_FEATURES = 64
+HUGE = 100.0  # the smallest mask in common use is Swin's -100
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class Sketch:
     squares: Array  # the squared norm of each row
     sample: Array
     is_finite: bool
+    rest: "Sketch | None"  # with zeros in place of the huge values, if there are any
 
     @functools.cached_property
     def weights(self) -> Array:
@@ -41,8 +45,11 @@ class Sketch:
         return errors / float(self.squares @ self.weights or errors.sum() or 1)
 
     def distance(self, other: "Sketch") -> float:
-        """The norm of the difference, relative to this tensor's."""
-        return math.sqrt(self.row_errors(other).sum()) if self.layout == other.layout else math.inf
+        """The norm of the difference, relative to this tensor's: with the huge values or without, whichever is more."""
+        if self.layout != other.layout:
+            return math.inf
+        rest = self.rest.distance(other.rest) if self.rest and other.rest else 0
+        return max(math.sqrt(self.row_errors(other).sum()), rest)
 
 
 def sketch_of(tensor: Tensor) -> Sketch:
@@ -51,9 +58,11 @@ def sketch_of(tensor: Tensor) -> Sketch:
     rows = values.reshape(-1, width).to(torch.float64 if values.dtype is torch.float64 else torch.float32)
     norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
     is_finite = True
-    if not np.isfinite(norms).all():  # NaN, infinities and the huge numbers of masks each become a small code
+    rest = None if norms.max() < HUGE else _without_huge_values(rows)
+    largest = torch.finfo(values.dtype).max if values.dtype is torch.float16 else 1e15
+    if not norms.max() < largest:  # NaN, infinities and the huge numbers of masks each become a small code
         is_finite = not rows.isnan().any()
-        rows = torch.where(rows.abs() > 1e15, 5 * rows.sign(), rows).nan_to_num(7)
+        rows = torch.where(rows.abs() >= largest, 5 * rows.sign(), rows).nan_to_num(7)
         norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
     directions = _directions(width, min(32, max(4, 256 // len(rows))), rows.device)
     # With `out`, autocast leaves the product in its dtype.
@@ -61,8 +70,19 @@ def sketch_of(tensor: Tensor) -> Sketch:
     sample = rows[:, :_SAMPLE_WIDTH].index_select(0, _sampled_rows(len(rows), rows.device)).numpy(force=True)
     squares = _folded(np.square(norms, dtype=float))
     # Copies, since small aligned tensors that outlive large ones keep the heap from reusing their memory.
-    layout = (len(rows), width)
-    return Sketch(tuple(tensor.shape), layout, _folded(projections).copy(), squares, sample.copy(), is_finite)
+    shape, layout = tuple(tensor.shape), (len(rows), width)
+    inner = None if rest is None else sketch_of(rest.reshape(values.shape))
+    return Sketch(shape, layout, _folded(projections).copy(), squares, sample.copy(), is_finite, inner)
+
+
+def _without_huge_values(rows: Tensor) -> Tensor | None:
+    """None unless a gap sets the largest values apart, so that rounding cannot move one to the other side."""
+    sizes = rows.abs().nan_to_num_(torch.finfo(rows.dtype).max)
+    peak = sizes.max().item()
+    if peak < HUGE:
+        return None
+    is_huge = sizes > peak / 4
+    return rows.masked_fill(is_huge, 0) if sizes.masked_fill_(is_huge, 0).max() < peak / 16 else None
 
 
 def relative_error(first: Array, second: Array) -> float:

@@ -23,6 +23,8 @@ def symptoms_of_values(
         if sorted(first.shape) == sorted(second.shape) and _have_equal_norms(first, second, rounding):
             yield "a transposition: the same values, with the axes in another order"
         return
+    while first.rest and second.rest and first.rest.distance(second.rest) == first.distance(second):
+        first, second = first.rest, second.rest
     if features is None and (where := _positions(first, second, rounding, inputs)):
         yield where
     ours, theirs = (sample.astype(float) for sample in features or (first.sample, second.sample))
