@@ -98,7 +98,7 @@ def test_a_config_that_gives_no_total_is_only_a_warning(run, tmp_path, config):
 
 def test_names_of_many_parts(run, tmp_path):
     for parts in (400, 1000, 1001):
-        save_file({".".join("0" * parts): torch.zeros(3)}, tmp_path / f"{parts}.safetensors")
+        save_file({".".join("0" * parts): torch.full((3,), parts)}, tmp_path / f"{parts}.safetensors")
     assert run("params", tmp_path / "400.safetensors")[0] == 0
     assert run("diff", tmp_path / "400.safetensors", tmp_path / "1001.safetensors")[0] == 1
     status, _, err = run("params", tmp_path / "1000.safetensors", "--json")

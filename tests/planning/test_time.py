@@ -118,3 +118,10 @@ def test_generation_takes_a_pass_for_each_token():
 def test_refusals(setup, error, message):
     with pytest.raises(error, match=message):
         rate(8, **setup)
+
+
+def test_a_run_that_could_not_start_gets_no_forecast():
+    with pytest.raises(UnsupportedModelError):
+        estimate_time({"model_type": "qwen2", "num_key_value_heads": 5}, 64, device="H100")
+    with pytest.raises(ValueError, match="compile is 'no'"):
+        estimate_time(SMALL, 64, device="H100", compile="no")

@@ -193,6 +193,8 @@ def _attention(
     **options: object,
 ) -> Tensor:
     """native/transformers/attention.cpp: the CPU's fused kernel takes no dropout and no learnt bias. CUDA's do."""
+    if query.ndim == key.ndim == 4 and query.shape[1] % key.shape[1] and query.shape[1] > 1:
+        raise RuntimeError(f"{key.shape[1]} heads of keys do not divide {query.shape[1]} heads of queries")
     query, key, value = autocast(query), autocast(key), autocast(value)
     bias = None if attn_mask is None else autocast(attn_mask)
     if bias is not None and bias.dtype is torch.bool:  # a window's mask, which each layer converts and keeps
