@@ -55,6 +55,7 @@ class WatchingCallback(TrainerCallback):
             # This callback came by `add_callback`, and `train` is running already, so its parts are wrapped too.
             for name in ("train", *EPOCH_METHODS):
                 _close_callbacks_after(trainer, name)
+            _close_callbacks_after(trainer, "call_event", trainer.callback_handler)
 
 
 class _ClosingOnError:
@@ -73,10 +74,12 @@ class _ClosingOnError:
             raise
 
 
-def _close_callbacks_after(trainer: Trainer, name: str) -> None:
-    method = getattr(trainer, name, None)
+def _close_callbacks_after(trainer: Trainer, name: str, owner: object = None) -> None:
+    """Wrap this method of the trainer, or of the `owner` within it."""
+    owner = trainer if owner is None else owner
+    method = getattr(owner, name, None)
     if method is not None and not isinstance(method, _ClosingOnError):
-        setattr(trainer, name, _ClosingOnError(trainer, method))
+        setattr(owner, name, _ClosingOnError(trainer, method))
 
 
 def _calling_trainer() -> Trainer | None:

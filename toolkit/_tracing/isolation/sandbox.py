@@ -76,8 +76,10 @@ class Sandbox(DispatchMode):
         def main() -> None:
             _inside.is_true = True
             try:
-                with turn, settings, self._cleaning_up():
-                    result = self._run_here(work, arguments)
+                with turn:
+                    load_compiler()  # not under the meta device, since torch 2.6 reads values as it imports
+                    with settings, self._cleaning_up():
+                        result = self._run_here(work, arguments)
             except BaseException as error:
                 outcome.set_exception(error)
             else:
@@ -171,7 +173,6 @@ class Sandbox(DispatchMode):
         return alias
 
     def _run_here(self, work: Callable[[*_Arguments], _Result], arguments: tuple[*_Arguments]) -> _Result:
-        load_compiler()
         with warnings_off(), compiler_off():
             copies = [self.copy(argument) for argument in arguments]
             with replaced(self._replacements()), self, FunctionMode(self._call):
