@@ -20,11 +20,11 @@ TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num
 SCHEDULE = {"warmup_steps": 30, "lr_scheduler_type": "cosine", "learning_rate": 1e-3, "logging_steps": 50}
 
 
-def of_transformers(model, data=None, batch=2, **settings):
+def of_transformers(model, data=None, **settings):
     def trainer(folder):
         rows = data() if data else sequences([12] * 400)
         return make_trainer(
-            folder, model(), rows, max_steps=STEPS, per_device_train_batch_size=batch, **SCHEDULE | settings
+            folder, model(), rows, max_steps=STEPS, per_device_train_batch_size=2, **SCHEDULE | settings
         )
 
     return trainer
@@ -38,8 +38,8 @@ def of_trl(make, **settings):
     return trainer
 
 
-def labelled(name, make):
-    return lambda: [{name: make(), "labels": torch.randint(2, (1,))} for _ in range(400)]
+def labelled(name, make, classes=2):
+    return lambda: [{name: make(), "labels": torch.randint(classes, (1,))} for _ in range(400)]
 
 
 def mixture():
@@ -63,9 +63,10 @@ TRAINERS = {
         bf16=True,
     ),
     "a ViT": of_transformers(
-        lambda: transformers.ViTForImageClassification(transformers.ViTConfig(image_size=8, patch_size=4, **TINY)),
-        labelled("pixel_values", lambda: torch.randn(3, 8, 8)),
-        batch=16,  # the gradients of two random labels either cancel or add up, which really is a tenfold spike
+        lambda: transformers.ViTForImageClassification(
+            transformers.ViTConfig(image_size=8, patch_size=4, num_labels=10, **TINY)
+        ),
+        labelled("pixel_values", lambda: torch.randn(3, 8, 8), classes=10),
     ),
 }
 
