@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
-from toolkit.checks._outputs.pairing import DIFFERS, Pair, pair_of
+from toolkit.checks._outputs.pairing import DIFFERS, Difference, Pair, pair_of
 from toolkit.checks._outputs.recording import Activation, Gradient, Place
 from toolkit.checks._outputs.sketch import Sketch
 
@@ -62,18 +61,7 @@ def changed_in_passing(
     return None
 
 
-class GradientPair(NamedTuple):
-    first: Gradient
-    second: Gradient
-    error: float
-
-    @property
-    def rounding(self) -> float:
-        return max(self.first.rounding, self.second.rounding)
-
-    @property
-    def ratio(self) -> float:
-        return self.error / (self.rounding or 1e-300)
+GradientPair = Difference[Gradient]
 
 
 def pair_gradients(pairs: Iterable[Pair]) -> list[GradientPair]:
@@ -83,7 +71,7 @@ def pair_gradients(pairs: Iterable[Pair]) -> list[GradientPair]:
     for pair in pairs:
         for one in pair.first.gradients if pair.ratio <= DIFFERS and pair.features is None else ():
             options = [
-                GradientPair(one, other, _gradient_error(one.sketch, other.sketch))
+                Difference(one, other, _gradient_error(one.sketch, other.sketch))
                 for other in pair.second.gradients
                 if one.is_leaf == other.is_leaf and one.of.distance(other.of) <= DIFFERS * pair.rounding
             ]

@@ -9,12 +9,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from toolkit._names.matching import splits, without_wrappers
 from toolkit._names.patterns import is_index
-from toolkit.checks._outputs.recording import Activation, Place, Recording
+from toolkit.checks._outputs.recording import Activation, Gradient, Place, Recording
 from toolkit.checks._outputs.sketch import Array, matched_features, relative_error
 
 DIFFERS = 2.5  # times the rounding. Correct pairs measure between 0.4 and 1.
@@ -22,12 +23,16 @@ _MOST_FUSED = 16  # times as wide. A few features, such as LoRA's, correlate wit
 _RELATED = 0.5  # a relative error. Unrelated tensors are at 1.4.
 
 
+_Recorded = TypeVar("_Recorded", Activation, Gradient)
+
+
 @dataclass(frozen=True, eq=False)
-class Pair:
-    first: Activation
-    second: Activation
+class Difference(Generic[_Recorded]):
+    """Between a tensor of each model, beside what rounding does to them."""
+
+    first: _Recorded
+    second: _Recorded
     error: float
-    features: tuple[Array, Array] | None = None  # samples of what they share, if one is fused with more
 
     @property
     def rounding(self) -> float:
@@ -36,6 +41,11 @@ class Pair:
     @property
     def ratio(self) -> float:
         return self.error / (self.rounding or 1e-300)
+
+
+@dataclass(frozen=True, eq=False)
+class Pair(Difference[Activation]):
+    features: tuple[Array, Array] | None = None  # samples of what they share, if one is fused with more
 
 
 def pair_of(first: Activation, second: Activation) -> Pair:
