@@ -9,7 +9,7 @@ import torch
 import transformers
 import trl
 
-from benchmarks.harness import best_times, format_seconds, peak_memory
+from benchmarks.harness import median_times, format_seconds, peak_memory
 from toolkit._base.text import Table, format_bytes
 from toolkit.trainer import check_trainer
 
@@ -47,7 +47,7 @@ def main():
             "check_trainer, on 64 rows": lambda: check_trainer(trainer, max_rows=64),
             "check_trainer, on all 2,000 rows": lambda: check_trainer(trainer),
         }
-        times = best_times(list(calls.values()), repeat=1)
+        times = median_times(list(calls.values()), repeat=1)
         weights = sum(weight.nbytes for weight in trainer.model.parameters())
         longest = peak_memory(lambda: step(by_length[-1])) or 1
         rises = [longest, *(peak_memory(call) or 0 for call in list(calls.values())[1:])]

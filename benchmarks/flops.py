@@ -6,7 +6,7 @@ import statistics
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import best_times, format_seconds, growth, race
+from benchmarks.harness import median_times, format_seconds, growth, race
 from tests.flops.reference import TRUTH, build, config_dict
 from toolkit._base.text import Table
 from toolkit.flops import ThroughputMeter, estimate_flops, trace_flops
@@ -42,7 +42,7 @@ def counted_by_torch(config, seq_len):
 def main():
     errors()
     calls = [functools.partial(estimate_flops, config_dict(name), 512) for name in TRUTH]
-    slowest = max(best_times(calls, repeat=3))
+    slowest = max(median_times(calls, repeat=3))
     print(f"estimate_flops, the slowest of those: {format_seconds(slowest)}", end="; ")
     print(f"goal 1 ms: {'met' if slowest < 1e-3 else 'NOT MET'}", end="\n\n")
 
@@ -64,7 +64,7 @@ def main():
         )
 
     meter, steps = ThroughputMeter(1, peak=989e12), 10_000
-    [seconds] = best_times([lambda: [meter.step(4096) for _ in range(steps)]], repeat=3)
+    [seconds] = median_times([lambda: [meter.step(4096) for _ in range(steps)]], repeat=3)
     print(f"ThroughputMeter.step: {format_seconds(seconds / steps)}")
 
 

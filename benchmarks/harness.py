@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import re
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,15 +21,15 @@ def seconds_of(function: Callable[..., object], *args: object) -> float:
     return time.perf_counter() - start
 
 
-def best_times(calls: list[Call], repeat: int) -> list[float]:
-    """The least seconds that each call took, over `repeat` interleaved rounds after one to warm up."""
+def median_times(calls: list[Call], repeat: int) -> list[float]:
+    """The median seconds that each call took, over `repeat` interleaved rounds after one to warm up."""
 
     def seconds(call: Call) -> float:
         gc.collect()
         return seconds_of(call)
 
     rounds = [[seconds(call) for call in calls] for _ in range(repeat + 1)]
-    return [min(times) for times in zip(*rounds[1:], strict=True)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def peak_memory(call: Call) -> int | None:
@@ -56,9 +57,9 @@ def format_seconds(seconds: float) -> str:
     return f"{value:.3g} {unit}"
 
 
-def race(title: str, contenders: Mapping[str, Call], *, repeat: int = 5, goal: float | None = None) -> None:
+def race(title: str, contenders: Mapping[str, Call], *, repeat: int = 9, goal: float | None = None) -> None:
     """Print each contender's time and peak memory. Ours comes first; `goal` is its speed-up over the second."""
-    times = best_times(list(contenders.values()), repeat)
+    times = median_times(list(contenders.values()), repeat)
     rows = []
     for (name, call), seconds in zip(contenders.items(), times, strict=True):
         memory = peak_memory(call)
@@ -67,8 +68,8 @@ def race(title: str, contenders: Mapping[str, Call], *, repeat: int = 5, goal: f
     print(Table(["", "time", "against ours", "peak memory"], rows, "<>>>", [title], verdict).text(), end="\n\n")
 
 
-def growth(title: str, prepare: Callable[[int], Call], size: int, *, repeat: int = 5) -> None:
+def growth(title: str, prepare: Callable[[int], Call], size: int, *, repeat: int = 9) -> None:
     """Print how the time of `prepare(n)()` grows from `size` to ten times that."""
-    small, large = best_times([prepare(size), prepare(10 * size)], repeat)
+    small, large = median_times([prepare(size), prepare(10 * size)], repeat)
     print(f"{title}: {size:,} → {10 * size:,} takes {large / small:.1f}× as long", end=" ")
     print(f"({format_seconds(small)} → {format_seconds(large)})", end="\n\n")

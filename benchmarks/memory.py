@@ -6,7 +6,7 @@ import statistics
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from benchmarks.harness import best_times, format_seconds, growth, peak_memory, race
+from benchmarks.harness import median_times, format_seconds, growth, peak_memory, race
 from tests.flops.reference import config_dict
 from tests.memory import real
 from tests.planning import published
@@ -83,7 +83,7 @@ def main():
 
     for name, goal in {"llama-3-8b": 5, "deepseek-v3": 15}.items():
         call = functools.partial(estimate_memory, config_dict(name), 4096)
-        [seconds] = best_times([call], repeat=1)
+        [seconds] = median_times([call], repeat=1)
         verdict = "met" if seconds < goal else "NOT MET"
         rise = format_bytes(peak_memory(call) or 0)
         print(f"{name} at 4,096 tokens: {format_seconds(seconds)} and {rise}; goal {goal} s: {verdict}")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import toolkit
-from benchmarks.harness import best_times, format_seconds
+from benchmarks.harness import median_times, format_seconds
 from tests.support.api import MODULES
 from toolkit._base.text import Table
 
@@ -41,7 +41,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text('{"model_type": "mixtral"}')
-        [seconds] = best_times([functools.partial(python, "-m", "toolkit", "flops", folder, "--seq-len", "4096")], 10)
+        [seconds] = median_times([functools.partial(python, "-m", "toolkit", "flops", folder, "--seq-len", "4096")], 10)
     print(f"python -m toolkit flops, from start to exit: {format_seconds(seconds)}", end="; ")
     print(f"goal 300 ms: {'met' if seconds < 0.3 else 'NOT MET'}")
 
