@@ -154,8 +154,14 @@ class FunctionMode(TorchFunctionMode):
 
 @contextlib.contextmanager
 def modes_suspended() -> Iterator[None]:
-    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
+    """torch's `_disable_current_modes` also serves `torch.export`, which makes it ten times as slow."""
+    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def is_wrapper_subclass(tensor: Tensor) -> bool:

@@ -151,10 +151,10 @@ def _namesakes(first: Recording, second: Recording) -> Iterator[tuple[Activation
     """Activations at the same place. Only outputs may differ in shape."""
     renamed = by_place(first, second)
     for one in first.activations:
-        candidates = [(place[1], pair_of(one, renamed[place])) for place in one.places if place in renamed]
-        found = [pair for side, pair in candidates if pair.error < math.inf or side == "output"]
-        if found:
-            yield one, min(found, key=lambda pair: pair.error == math.inf)
+        namesakes = [(place[1], renamed[place]) for place in one.places if place in renamed]
+        alike = [other for _, other in namesakes if other.sketch.layout == one.sketch.layout]
+        if found := alike or [other for side, other in namesakes if side == "output"]:
+            yield one, pair_of(one, found[0])
 
 
 def _by_ending(places: Iterable[Place]) -> dict[str, list[str]]:

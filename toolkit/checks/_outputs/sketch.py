@@ -58,9 +58,10 @@ def sketch_of(tensor: Tensor) -> Sketch:
     rows = values.reshape(-1, width).to(torch.float64 if values.dtype is torch.float64 else torch.float32)
     norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
     is_finite = True
-    rest = None if norms.max() < HUGE else _without_huge_values(rows)
+    highest_norm = norms.max()
+    rest = None if highest_norm < HUGE or not has_huge_values(rows) else _without_huge_values(rows)
     largest = torch.finfo(values.dtype).max if values.dtype is torch.float16 else 1e15
-    if not norms.max() < largest:  # NaN, infinities and the huge numbers of masks each become a small code
+    if not highest_norm < largest:  # NaN, infinities and the huge numbers of masks each become a small code
         is_finite = not rows.isnan().any()
         rows = torch.where(rows.abs() >= largest, 5 * rows.sign(), rows).nan_to_num(7)
         norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
@@ -75,12 +76,15 @@ def sketch_of(tensor: Tensor) -> Sketch:
     return Sketch(shape, layout, _folded(projections).copy(), squares, sample.copy(), is_finite, inner)
 
 
+def has_huge_values(tensor: Tensor) -> bool:
+    """NaN and the infinities count as huge."""
+    return not all(abs(extreme.item()) < HUGE for extreme in tensor.detach().aminmax())
+
+
 def _without_huge_values(rows: Tensor) -> Tensor | None:
     """None unless a gap sets the largest values apart, so that rounding cannot move one to the other side."""
     sizes = rows.abs().nan_to_num_(torch.finfo(rows.dtype).max)
     peak = sizes.max().item()
-    if peak < HUGE:
-        return None
     is_huge = sizes > peak / 4
     return rows.masked_fill(is_huge, 0) if sizes.masked_fill_(is_huge, 0).max() < peak / 16 else None
 
