@@ -9,7 +9,7 @@ import torch
 import transformers
 import trl
 
-from benchmarks.harness import median_times, format_seconds, peak_memory
+from benchmarks.harness import format_seconds, median_times, peak_memory
 from toolkit._base.text import Table, format_bytes
 from toolkit.trainer import check_trainer
 

@@ -6,7 +6,7 @@ import statistics
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import median_times, format_seconds, growth, race
+from benchmarks.harness import format_seconds, growth, median_times, race
 from tests.flops.reference import TRUTH, build, config_dict
 from toolkit._base.text import Table
 from toolkit.flops import ThroughputMeter, estimate_flops, trace_flops

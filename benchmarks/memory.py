@@ -6,7 +6,7 @@ import statistics
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from benchmarks.harness import median_times, format_seconds, growth, peak_memory, race
+from benchmarks.harness import format_seconds, growth, median_times, peak_memory, race
 from tests.flops.reference import config_dict
 from tests.memory import real
 from tests.planning import published

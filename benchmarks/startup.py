@@ -2,13 +2,14 @@
 
 import compileall
 import functools
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import toolkit
-from benchmarks.harness import median_times, format_seconds
+from benchmarks.harness import format_seconds, median_times
 from tests.support.api import MODULES
 from toolkit._base.text import Table
 
@@ -30,11 +31,11 @@ def import_seconds(statement: str) -> float:
 def main() -> None:
     compileall.compile_dir(toolkit.__path__[0], quiet=1)  # as pip has done for the others
     rounds = [{statement: import_seconds(statement) for statement in (YARDSTICK, *GOALS)} for _ in range(15)]
-    best = {statement: min(times[statement] for times in rounds) for statement in rounds[0]}
-    best |= {statement: min(import_seconds(statement) for _ in range(2)) for statement in PEERS}
+    medians = {statement: statistics.median(times[statement] for times in rounds) for statement in rounds[0]}
+    medians |= {statement: statistics.median(import_seconds(statement) for _ in range(3)) for statement in PEERS}
     rows = []
-    for statement, seconds in best.items():
-        ratio, goal = seconds / best[YARDSTICK], GOALS.get(statement)
+    for statement, seconds in medians.items():
+        ratio, goal = seconds / medians[YARDSTICK], GOALS.get(statement)
         verdict = "" if goal is None else f"goal {goal}×: {'met' if ratio <= goal else 'NOT MET'}"
         rows.append([statement, format_seconds(seconds), f"{ratio:.2f}×", verdict])
     print(Table(["", "time", "against the first", ""], rows, "<>><").text(), end="\n\n")

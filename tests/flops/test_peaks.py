@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from toolkit._devices import capacity_of
+from toolkit._devices import capacity_of, card_named, find_device
+from toolkit._devices.table import CARDS
 from toolkit.errors import UnknownDeviceError
 from toolkit.flops import mfu, peak_flops
 
@@ -33,6 +34,17 @@ TERAFLOPS = {
     "NVIDIA GB200": 2500,
     "NVIDIA GeForce RTX 3090": 71,
     "RTX4090": 165.2,
+    "NVIDIA GeForce RTX 3060": 25.4,
+    "NVIDIA GeForce RTX 3060 Ti": 32.4,
+    "rtx3090ti": 80,
+    "NVIDIA GeForce RTX 4070": 58.2,
+    "NVIDIA GeForce RTX 4070 SUPER": 71,
+    "NVIDIA GeForce RTX 4070 Ti": 80,
+    "NVIDIA GeForce RTX 4070 Ti SUPER": 88,
+    "4070TiSuper": 88,
+    "NVIDIA GeForce RTX 5080": 113,
+    "NVIDIA RTX A4500": 94.6,
+    "NVIDIA H100 80GB HBM2e": 756,
     "NVIDIA RTX A6000": 154.8,
     "AMD Instinct MI250X/MI250": 191.5,
     "AMD Instinct MI300X": 1307.4,
@@ -95,7 +107,7 @@ def test_other_dtypes(name, dtype, expected):
     [
         *("NVIDIA A1000", "NVIDIA T400", "NVIDIA RTX 2000 Ada Generation", "Quadro RTX 6000", "mps", "meta", ""),
         *("NVIDIA A10-4Q", "NVIDIA L40S-24C", "NVIDIA H100-1-10C", "NVIDIA RTX6000-Ada-8Q", "RTX 5090 D", "xla:0"),
-        *("NVIDIA GeForce RTX 3090 Ti", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA GeForce RTX 4090 D"),
+        *("NVIDIA GeForce RTX 4090 Ti", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA GeForce RTX 4090 D"),
         *("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "GRID A100-4C", "Intel(R) Xeon(R) CPU E5-2690 v4", "cuda:99"),
     ],
 )
@@ -125,6 +137,10 @@ def test_a_dtype_without_a_figure(name, dtype, message):
         ("NVIDIA GH200 144G HBM3e", 141 * 1024),
         ("L40S 48GB", 46068),
         ("RTX 4090", 24564),
+        ("RTX 3060", 12288),
+        ("RTX 3060 8GB", 8192),
+        ("RTX 3060 Ti 8GB", 8192),
+        ("RTX 4060 Ti 16 GB", 16384),
     ],
 )
 def test_memory(name, mebibytes):
@@ -136,13 +152,31 @@ def test_memory_is_what_torch_reports(name, gibibytes):
     assert round(capacity_of(name) / 2**30, 2) == gibibytes
 
 
-@pytest.mark.parametrize("name", ["A100", "V100", "RTX 4090 48GB", "NVIDIA A10-4Q", "NVIDIA Z1", "cpu"])
+@pytest.mark.parametrize(
+    "name", ["A100", "V100", "RTX 4090 48GB", "RTX 4060 Ti", "3080 20G", "NVIDIA A10-4Q", "NVIDIA Z1", "cpu"]
+)
 def test_memory_is_not_guessed(name):
     assert capacity_of(name) is None
 
 
 def test_every_device_with_a_peak_has_its_memory():
     assert [name for name in TERAFLOPS if capacity_of(name) is None] == ["a100"]
+
+
+def test_measured_matmuls_bear_out_the_peaks():
+    """A peak that assumed sparsity or float16 accumulation would be twice too high."""
+    shares = {key: card.best_matmul / card.peaks.bfloat16 for key, card in CARDS.items() if card.best_matmul}
+    assert all(0.5 < share < 1.15 for share in shares.values()), shares
+    assert all(share > 0.9 for key, share in shares.items() if key[0].isdigit()), shares
+
+
+def test_no_row_is_hidden_by_an_earlier_one():
+    assert [key for key, card in CARDS.items() if card_named(key) is not card] == []
+
+
+def test_a_card_of_several_sizes_asks_for_one():
+    with pytest.raises(ValueError, match="add 8GB or 16GB to its name"):
+        find_device("RTX 4060 Ti", None)
 
 
 def test_a_torch_device_is_looked_up_by_its_name():

@@ -1,8 +1,10 @@
-"""What is known of the hardware: `table` has each card's peaks and memory, `capacity` what a run needs of it beyond
-its tensors, and `kernels` which fused kernels it has."""
+"""What is known of the hardware: `table` has each card's figures, `names` finds a card by its name, `capacity` knows
+what a run needs of it beyond its tensors, and `kernels` which fused kernels it has."""
 
 from toolkit._devices.capacity import CONTEXT, SLACK, Device, find_device
-from toolkit._devices.table import Peaks, capacity_of, device_name, measured_cpu_rate, recorded_peaks
+from toolkit._devices.local import device_name, measured_cpu_rate
+from toolkit._devices.names import capacity_of, card_named
+from toolkit._devices.table import Peaks
 
 __all__ = [
     "CONTEXT",
@@ -10,8 +12,8 @@ __all__ = [
     "Device",
     "Peaks",
     "capacity_of",
+    "card_named",
     "device_name",
     "find_device",
     "measured_cpu_rate",
-    "recorded_peaks",
 ]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from toolkit._base.arguments import check_number
 from toolkit._base.sizes import parse_bytes
-from toolkit._devices.table import capacity_of, device_name
+from toolkit._devices.local import device_name
+from toolkit._devices.names import capacity_of, card_named
 
 # docs/memory.md has the measurements behind these two.
 CONTEXT = 2 * 2**30  # the driver's context and kernels, cuBLAS's workspaces, and the slack of even a small run
@@ -38,10 +39,13 @@ def find_device(device: object, capacity: object) -> Device:
     if device_type in ("mps", "xpu", "xla", "meta") or _TPU.search(name):
         raise ValueError(f"device is {name!r}, whose kernels are not modelled; expected 'cuda', 'cpu' or a GPU's name")
     size = size or capacity_of(name)
+    if size is None and (card := card_named(name)) and len(card.sizes) > 1:
+        sizes = " or ".join(f"{mebibytes // 1024}GB" for mebibytes in card.sizes)
+        raise ValueError(f"{name!r} comes in several sizes; add {sizes} to its name, or give its capacity")
     if size is None:
         raise ValueError(
             f"the memory of {name!r} is not on record; expected 'cuda', 'cpu' or a name such as 'RTX 4090', 'H100' or "
-            "'A100 80GB' (with the size, if the card comes in several). For any other, give its capacity too"
+            "'A100 80GB'. For any other, give its capacity too"
         )
     return Device(name, size)
 

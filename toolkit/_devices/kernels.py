@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from toolkit._devices.table import look_up
+from toolkit._devices.names import has_any_word
 
-_BEFORE_AMPERE = dict.fromkeys(["t4", "v100", "v100s", "p100", "p40", "1080", "2060", "2070", "2080"], True)
-_AMD = dict.fromkeys(["amd", "mi250x", "mi300x", "mi325x", "mi350x", "mi355x"], True)
+_BEFORE_AMPERE = ("t4", "v100", "v100s", "p100", "p40", "1080", "2060", "2070", "2080")
+_AMD = ("amd", "mi250x", "mi300x", "mi325x", "mi350x", "mi355x")
 
 
 class AttentionCall(NamedTuple):
@@ -21,7 +21,7 @@ class AttentionCall(NamedTuple):
 
 def is_ampere_or_newer(card: str) -> bool:
     """Older cards have no FlashAttention, and no kernels for bfloat16. A card that is not known is taken to be new."""
-    return not look_up(_BEFORE_AMPERE, card.lower().replace(" ti", ""))
+    return not has_any_word(card, _BEFORE_AMPERE)
 
 
 def has_fused_attention(call: AttentionCall, card: str, torch_version: tuple[int, ...]) -> bool:
@@ -33,5 +33,5 @@ def has_fused_attention(call: AttentionCall, card: str, torch_version: tuple[int
         return True  # FlashAttention
     # What is left is the memory-efficient kernel.
     is_aligned = all(size * call.itemsize % 16 == 0 for size in (call.key_size, call.value_size))
-    takes_grouped_queries = torch_version >= (2, 14) and not look_up(_AMD, card)
+    takes_grouped_queries = torch_version >= (2, 14) and not has_any_word(card, _AMD)
     return is_aligned and (takes_grouped_queries or not call.has_grouped_queries)

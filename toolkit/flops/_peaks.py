@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from toolkit._base.arguments import check_number
 from toolkit._base.dtype_names import dtype_name
-from toolkit._devices import Peaks, device_name, measured_cpu_rate, recorded_peaks
+from toolkit._devices import Peaks, card_named, device_name, measured_cpu_rate
 from toolkit.errors import UnknownDeviceError
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ def peak_flops(device: str | int | torch.device | None = None, dtype: str | torc
     name = device_name(device)
     if name == "cpu" and precision != "float8":
         return measured_cpu_rate("float32" if precision == "tfloat32" else precision)
-    peaks = recorded_peaks(name)
-    if peaks is None:
+    card = card_named(name)
+    if card is None:
         raise UnknownDeviceError(f"no peak is on record for {name!r}; pass peak= with its dense FLOP/s")
-    teraflops: float | None = getattr(peaks, precision)
+    teraflops: float | None = getattr(card.peaks, precision)
     if teraflops is None:
-        known = ", ".join(field for field, value in peaks._asdict().items() if value)
+        known = ", ".join(field for field, value in card.peaks._asdict().items() if value)
         raise UnknownDeviceError(
             f"no {precision} peak is on record for {name!r}, only {known}; name one of those, or pass peak= in FLOP/s"
         )

@@ -3,15 +3,14 @@
 from typing import Literal, NamedTuple, TypeAlias
 
 from toolkit._base.arguments import check_integer, check_number
-from toolkit._devices import Peaks, recorded_peaks
-from toolkit._devices.speeds import speeds_of
+from toolkit._devices import Peaks, card_named
 from toolkit._runs.spec import RunSpec
 from toolkit.errors import UnknownDeviceError
 
 Interconnect: TypeAlias = Literal["nvlink", "pcie"] | float | None
 
 _GIGA, _TERA = 1e9, 1e12
-_USUAL_BEST_SHARE = 0.8  # of the peak: the median over the cards whose best matmul has been measured
+_USUAL_BEST_SHARE = 0.8  # of the peak: the median over the data-centre cards whose best matmul has been measured
 _FLOAT32_SHARE = 0.25  # of the 16-bit peak, on a card that has no figure for float32
 
 
@@ -36,28 +35,29 @@ class Machine(NamedTuple):
 
 def find_machine(run: RunSpec, interconnect: Interconnect, devices_per_node: int) -> Machine:
     name = run.device.name
-    speeds, peaks = speeds_of(name), recorded_peaks(name)
-    if speeds is None or peaks is None:
+    card = card_named(name)
+    if card is None or card.bandwidth is None:
         raise UnknownDeviceError(
             f"the speed of {name!r} is not on record; pass device= with the name of a GPU such as 'H100', "
             "'A100 80GB' or 'RTX 4090', or of the nearest such card with your own capacity="
         )
-    if interconnect == "nvlink" and speeds.link is None:
+    peaks, links = card.peaks, card.links
+    if interconnect == "nvlink" and links.direct is None:
         raise ValueError(f"{name} has no NVLink on record; pass interconnect='pcie', or the link's bytes per second")
     if isinstance(interconnect, str) and interconnect not in ("nvlink", "pcie"):
         raise ValueError(f"interconnect is {interconnect!r}; expected None, 'nvlink', 'pcie' or bytes per second")
-    is_pcie = interconnect == "pcie" or (interconnect is None and speeds.link is None)
+    is_pcie = interconnect == "pcie" or (interconnect is None and links.direct is None)
     if interconnect is None or isinstance(interconnect, str):
-        link = _GIGA * (speeds.pcie if is_pcie else speeds.link or 0)
+        link = _GIGA * (links.pcie if is_pcie else links.direct or 0)
     else:
         link = check_number("interconnect", interconnect)
     has_nodes = run.devices > check_integer("devices_per_node", devices_per_node)
     return Machine(
         peaks=peaks,
-        best_share=speeds.matmul / peaks.bfloat16 if speeds.matmul and peaks.bfloat16 else _USUAL_BEST_SHARE,
-        memory=_GIGA * speeds.memory,
+        best_share=card.best_matmul / peaks.bfloat16 if card.best_matmul and peaks.bfloat16 else _USUAL_BEST_SHARE,
+        memory=_GIGA * card.bandwidth,
         link=link,
         is_pcie=is_pcie,
-        host_link=min(link, _GIGA * speeds.pcie),  # slow lanes between the cards are those to the host too
-        network=_GIGA * speeds.network if has_nodes else None,
+        host_link=min(link, _GIGA * links.pcie),  # slow lanes between the cards are those to the host too
+        network=_GIGA * links.network if has_nodes else None,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Unpack
 
 from toolkit import hub
-from toolkit._devices.table import look_up
+from toolkit._devices.names import has_any_word
 from toolkit._runs.arguments import Arguments
 from toolkit._runs.spec import RunSpec, Setup
 from toolkit._tracing.job import DEFAULT_BATCH_SIZE, Job, Step, Trainable, given_batch_size
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Of the forecast rate. A real run is more often slower than faster.
 _RANGE, _WIDER_RANGE = (0.82, 1.16), (0.74, 1.18)
-_CARDS_WITH_RUNS = dict.fromkeys(["a100", "h100", "3090", "4090", "a5000"], True)
+_CARDS_WITH_RUNS = ("a100", "h100", "3090", "4090", "a5000")
 _COMPILERS = ("torch_compile", "dynamo_backend")
 
 
@@ -116,7 +116,7 @@ def _untried(run: RunSpec, trace: Trace, work: Work) -> list[str]:
     """What sets this run apart from all those that the constants were fitted to."""
     names = {operator.name for operator, _, _ in trace.operators()}
     traits = {
-        "this card": not look_up(_CARDS_WITH_RUNS, run.device.name),
+        "this card": not has_any_word(run.device.name, _CARDS_WITH_RUNS),
         "this precision": run.compute_dtype != "bfloat16",
         "int8": run.quantize == "int8",
         "ZeRO-1 or ZeRO-2": run.sharding in ("zero1", "zero2"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from toolkit._devices import device_name, recorded_peaks
+from toolkit._devices import card_named, device_name
 from toolkit.flops._peaks import peak_flops
 from toolkit.flops._watching.step import Account
 
@@ -24,8 +24,8 @@ def peak_of(flops: Mapping[Account, int]) -> float:
 def _precision_of(account: Account) -> str | torch.dtype:
     if account.dtype is not torch.float32 or account.device.type != "cuda":
         return account.dtype
-    peaks = recorded_peaks(device_name(account.device))
-    has_tf32 = peaks is not None and (peaks.tfloat32 or peaks.bfloat16) is not None  # they came in one generation
+    card = card_named(device_name(account.device))
+    has_tf32 = card is not None and card.peaks.bfloat16 is not None  # they came in one generation
     return "tfloat32" if has_tf32 and _allows_tf32(account.is_convolution) else account.dtype
 
 
