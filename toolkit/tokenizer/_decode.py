@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from toolkit._backends.tokenizers import rust_decoder
 from toolkit._base.imports import is_tensor
 from toolkit._base.text import abridge
 from toolkit.tokenizer._add import AddedTokens
-from toolkit.tokenizer._ids import IdsLike, Nested, Row, Texts, read_ids, rows_of, shaped_like, special_ids, unknown_ids
-from toolkit.tokenizer._vocabulary import TokenizerLike, tokenizer_of
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from toolkit.tokenizer._decoders import AnyTokenizer, Decoder, decoder_of
+from toolkit.tokenizer._ids import IdsLike, Nested, Row, Texts, read_ids, rows_of, shaped_like, without
 
 Ids = TypeVar("Ids")
 
 
-def post_process_generate_ids(tokenizer: TokenizerLike, ids: Ids) -> Ids:
+def post_process_generate_ids(tokenizer: AnyTokenizer, ids: Ids) -> Ids:
     """A copy of `ids`, in the same container, with negative ids replaced by the pad id, or else the eos id.
 
     >>> from transformers import AutoTokenizer
@@ -28,20 +24,18 @@ def post_process_generate_ids(tokenizer: TokenizerLike, ids: Ids) -> Ids:
     [50256, 15496]
 
     Args:
-        tokenizer: The tokenizer whose pad or eos id to use.
+        tokenizer: As in `decode_generate_ids`.
         ids: A tensor on any device, an array, or lists, which may be ragged.
 
     Returns:
-        The copy, which `tokenizer.batch_decode` accepts.
+        The copy, which the tokenizer can decode.
 
     Raises:
         TypeError: `ids` holds anything but integers.
         ValueError: The tokenizer has neither token.
     """
-    owner = (
-        cast("PreTrainedTokenizerBase", tokenizer) if hasattr(tokenizer, "eos_token_id") else tokenizer_of(tokenizer)
-    )
-    filler = owner.eos_token_id if owner.pad_token_id is None else owner.pad_token_id
+    decoder = decoder_of(tokenizer)
+    filler = next((token_id for token_id in (decoder.pad_id(), *decoder.end_ids()) if token_id is not None), None)
     if filler is None:
         raise ValueError(
             "the tokenizer has neither a pad token nor an eos token to put in place of negative ids; "
@@ -70,12 +64,12 @@ def _filled(ids: Any, filler: int) -> Any:
 
 
 def decode_generate_ids(
-    tokenizer: TokenizerLike,
+    tokenizer: AnyTokenizer,
     ids: IdsLike,
     *,
     keep: str | Iterable[str] | AddedTokens = (),
     prompt_length: IdsLike = 0,
-    stop_at_eos: bool = False,
+    stop_at_eos: bool | str = False,
     skip_special_tokens: bool = True,
     clean_up_tokenization_spaces: bool | None = None,
 ) -> Texts:
@@ -87,11 +81,13 @@ def decode_generate_ids(
     ['Hello', 'Hello world']
 
     Args:
-        tokenizer: The tokenizer or processor of the ids. Those beyond its vocabulary are dropped with a warning.
+        tokenizer: A transformers tokenizer or processor, a `tokenizers.Tokenizer` or a tiktoken encoding. Ids that
+            it lacks are dropped with a warning.
         ids: A tensor on any device, an array, or lists, which may be ragged.
         keep: Special tokens to leave in, or what `add_tokens` returned.
         prompt_length: Positions to cut from the front: one number, or one for each row or each sample's beams.
-        stop_at_eos: Cut at the first end token after the prompt, once the text has begun.
+        stop_at_eos: Cut at the first eos token after the prompt, once the text has begun. A string names the token
+            to cut at instead.
         skip_special_tokens: Drop the special tokens that are not in `keep`.
         clean_up_tokenization_spaces: By default, the tokenizer's own setting.
 
@@ -102,42 +98,48 @@ def decode_generate_ids(
         TypeError: `tokenizer` is not one, or `ids` holds anything but integers.
         ValueError: `keep` names no token, `prompt_length` does not fit the rows, or there is no end token to stop at.
     """
-    tokenizer = tokenizer_of(tokenizer)
+    decoder = decoder_of(tokenizer)
     nested = read_ids(ids)
     if isinstance(keep, AddedTokens):
         keep = keep.ids
-    kept = _ids_of(tokenizer, [keep] if isinstance(keep, str) else keep)
-    if stop_at_eos and tokenizer.eos_token_id is None:
-        raise ValueError("stop_at_eos needs an end token, and tokenizer.eos_token is not set")
+    kept = {_id_of(decoder, token, "keep") for token in ([keep] if isinstance(keep, str) else keep)}
+    eos, pad = (_eos_id(decoder, stop_at_eos), decoder.pad_id()) if stop_at_eos else (None, None)
 
     rows = []
     for row, start in zip(rows_of(nested), _prompt_lengths(prompt_length, nested), strict=True):
-        end = _end_of_text(tokenizer, row, start, kept) if stop_at_eos else None
-        answer = row[start:end]
+        answer = row[start : None if eos is None else _end_of_text(row, start, eos, pad, kept)]
         rows.append(answer[answer >= 0])
-    dropped = unknown_ids(tokenizer, rows)
+    dropped = decoder.unknown(rows)
     if dropped:
-        message = f"left out ids that are beyond the tokenizer's {len(tokenizer):,} tokens: {abridge(dropped)}"
+        message = f"left out ids that are beyond the tokenizer's {len(decoder):,} tokens: {abridge(dropped)}"
         warnings.warn(message, stacklevel=2)
     if kept and skip_special_tokens:  # a tokenizer skips all special tokens or none, so the others are dropped here
-        dropped += _skipped_ids(tokenizer, rows, kept)
+        dropped += _skipped_ids(decoder, rows, kept)
         skip_special_tokens = False
-
-    lists = [_without(row, dropped).tolist() for row in rows]
-    texts = _decode(tokenizer, lists, skip_special_tokens, clean_up_tokenization_spaces)
+    texts = decoder.decode([without(row, dropped) for row in rows], skip_special_tokens, clean_up_tokenization_spaces)
     return shaped_like(nested, iter(texts))
 
 
-def _ids_of(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[str]) -> set[int]:
-    ids = set()
-    for token in tokens:
-        if not isinstance(token, str):
-            raise TypeError(f"keep takes tokens as strings, got {token!r}")
-        token_id = cast("int | None", tokenizer.convert_tokens_to_ids(token))
-        if token_id is None or (token_id == tokenizer.unk_token_id and token != tokenizer.unk_token):
-            raise ValueError(f"keep names {token!r}, which is not one of the tokenizer's tokens")
-        ids.add(token_id)
-    return ids
+def _id_of(decoder: Decoder, token: str, argument: str) -> int:
+    if not isinstance(token, str):
+        raise TypeError(f"{argument} takes tokens as strings, got {token!r}")
+    token_id = decoder.id_of(token)
+    if token_id is None:
+        raise ValueError(f"{argument} names {token!r}, which is not one of the tokenizer's tokens")
+    return token_id
+
+
+def _eos_id(decoder: Decoder, stop_at_eos: bool | str) -> int:
+    if isinstance(stop_at_eos, str):
+        return _id_of(decoder, stop_at_eos, "stop_at_eos")
+    candidates = decoder.end_ids()
+    if len(candidates) != 1:
+        tokens = [decoder.piece(token_id) for token_id in candidates]
+        raise ValueError(
+            f"stop_at_eos needs an end token, and the tokenizer has {abridge(tokens) if tokens else 'none'}; "
+            f"name the one to stop at, as in stop_at_eos={tokens[0] if tokens else '</s>'!r}"
+        )
+    return candidates[0]
 
 
 def _prompt_lengths(prompt_length: IdsLike, nested: Nested) -> list[int]:
@@ -162,41 +164,23 @@ def _prompt_lengths(prompt_length: IdsLike, nested: Nested) -> list[int]:
     return lengths
 
 
-def _end_of_text(tokenizer: PreTrainedTokenizerBase, row: Row, start: int, kept: set[int]) -> int | None:
+def _end_of_text(row: Row, start: int, eos: int, pad: int | None, kept: set[int]) -> int | None:
     """Where to cut a row: at its first end token from `start`, or just after it if it is kept. None if it has none."""
-    is_eos = row == tokenizer.eos_token_id
-    is_text = (row >= 0) & ~is_eos & (row != tokenizer.pad_token_id)
+    is_eos = row == eos
+    is_text = (row >= 0) & ~is_eos & (row != pad)
     # An end token before any text is left padding, or the token that some decoders start with.
     ends_text = is_eos & (is_text.cumsum() > 0)
     if not ends_text[start:].any():
         return None
     end = start + int(ends_text[start:].argmax())
-    return end + 1 if tokenizer.eos_token_id in kept else end
+    return end + 1 if eos in kept else end
 
 
-def _skipped_ids(tokenizer: PreTrainedTokenizerBase, rows: list[Row], kept: set[int]) -> list[int]:
-    """The ids that `skip_special_tokens` would drop. It is asked, as it keeps an ordinary token in the role of pad."""
-    present: set[int] = set()
-    for row in rows:
-        present.update(row.tolist())
-    candidates = (present & special_ids(tokenizer)) - kept
-    return [token_id for token_id in candidates if not tokenizer.decode([token_id], skip_special_tokens=True)]
-
-
-def _without(row: Row, ids: list[int]) -> Row:
+def _skipped_ids(decoder: Decoder, rows: list[Row], kept: set[int]) -> list[int]:
+    """The ids that `skip_special_tokens` would drop. We decode to see: an ordinary token used as pad is not dropped."""
     import numpy as np
 
-    return row[~np.isin(row, ids)] if ids else row
-
-
-def _decode(
-    tokenizer: PreTrainedTokenizerBase, rows: list[list[int]], skip_special_tokens: bool, clean_up: bool | None
-) -> list[str]:
-    cleans_up = tokenizer.clean_up_tokenization_spaces if clean_up is None else clean_up
-    decoder = rust_decoder(tokenizer)
-    # Whether BPE output is cleaned up depends on the version of transformers, so that case is left to it.
-    if decoder is None or (cleans_up and type(decoder.model).__name__ == "BPE"):
-        options = {} if clean_up is None else {"clean_up_tokenization_spaces": clean_up}
-        return [str(tokenizer.decode(row, skip_special_tokens=skip_special_tokens, **options)) for row in rows]
-    texts: list[str] = decoder.decode_batch(rows, skip_special_tokens=skip_special_tokens)
-    return [tokenizer.clean_up_tokenization(text) for text in texts] if cleans_up else texts
+    present = {token_id for row in rows for token_id in row.tolist()}
+    candidates = list(present.intersection(decoder.special) - kept)
+    texts = decoder.decode([np.array([token_id]) for token_id in candidates], skip_special=True)
+    return [token_id for token_id, text in zip(candidates, texts, strict=True) if not text]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from toolkit._base.imports import is_tensor
@@ -83,14 +83,12 @@ def special_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     return marked.union(tokenizer.all_special_ids)
 
 
-def unknown_ids(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> list[int]:
-    size = len(tokenizer)
-    beyond: set[int] = set()
-    for row in rows:
-        beyond.update(row[row >= size].tolist())
-    if beyond:  # a vocabulary with gaps has ids past its length; listing it is slow, so that is done only now
-        beyond.difference_update(tokenizer.get_vocab().values())
-    return sorted(beyond)
+def without(row: Row, ids: Collection[int]) -> Row:
+    import numpy as np
+
+    if not ids or not row.size or row.max() < min(ids):  # special tokens mostly come last, and `isin` is slow to start
+        return row
+    return row[~np.isin(row, list(ids))]
 
 
 def _is_scalar(value: object) -> bool:

@@ -1,22 +1,18 @@
 """The text of each token of a sample, for people to read."""
 
-from __future__ import annotations
+import functools
+from collections.abc import Sequence
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, cast
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from toolkit.tokenizer._decoders import Decoder
 
 _PART_OF_A_CHARACTER = "\ufffd"  # what decoding gives for bytes that are no whole character
 _LONGEST_GROUP = 64  # of tokens whose borders all fall inside characters
 
 
 class TokenTexts:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, special: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self._special = special
-        self._pieces: dict[int, str | None] = {}
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._piece = functools.cache(decoder.piece)
         self._texts: dict[int, str] = {}
 
     def alone(self, token_id: int) -> str:
@@ -37,15 +33,12 @@ class TokenTexts:
 
     def _group(self, ids: Sequence[int]) -> list[str]:
         """The texts of the first tokens that together make whole characters; none if no such tokens do."""
-        pieces = []
         texts = []
         shown = ""
-        for token_id in ids:
-            piece = self._piece(token_id)
-            if piece is None or token_id in self._special:
+        for count, token_id in enumerate(ids, 1):
+            if self._piece(token_id) is None or token_id in self._decoder.special:
                 break
-            pieces.append(piece)
-            text = self._join(pieces)
+            text = self._decoder.join(ids[:count])
             whole = text.rstrip(_PART_OF_A_CHARACTER)
             if _PART_OF_A_CHARACTER in whole:
                 break
@@ -61,18 +54,5 @@ class TokenTexts:
             if piece is None:
                 self._texts[token_id] = f"<id {token_id}>"
             else:
-                self._texts[token_id] = piece if token_id in self._special else self._join([piece])
+                self._texts[token_id] = piece if token_id in self._decoder.special else self._decoder.join([token_id])
         return self._texts[token_id]
-
-    def _piece(self, token_id: int) -> str | None:
-        """The vocabulary's spelling, or None for an id that it lacks."""
-        if token_id not in self._pieces:
-            try:
-                self._pieces[token_id] = cast("str", self._tokenizer.convert_ids_to_tokens(token_id)) or None
-            except (IndexError, KeyError, OverflowError):  # SentencePiece's, tiktoken's and Rust's ways to say so
-                self._pieces[token_id] = None
-        return self._pieces[token_id]
-
-    def _join(self, pieces: list[str]) -> str:
-        # The pieces are decoded after a letter, since decoders strip the space from a text's first token.
-        return str(self._tokenizer.convert_tokens_to_string(["a", *pieces])).removeprefix("a")

@@ -6,18 +6,15 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, NamedTuple
 
 from toolkit._base.results import Result
 from toolkit._base.text import encodable, escape_html, printable, wants_colour
 from toolkit.distributed import get_rank
-from toolkit.tokenizer._ids import IdsLike, special_ids
+from toolkit.tokenizer._decoders import AnyTokenizer, decoder_of
+from toolkit.tokenizer._ids import IdsLike
 from toolkit.tokenizer._samples import read_samples
 from toolkit.tokenizer._token_texts import TokenTexts
-from toolkit.tokenizer._vocabulary import tokenizer_of
-
-if TYPE_CHECKING:
-    from toolkit.tokenizer._vocabulary import TokenizerLike
 
 _WIDTH = 100
 _SHORTEST_FOLDED_RUN = 4
@@ -164,7 +161,7 @@ class TokenView(Result):
 
 
 def show_tokens(
-    tokenizer: TokenizerLike, ids: IdsLike | Mapping[str, object], labels: IdsLike | None = None
+    tokenizer: AnyTokenizer, ids: IdsLike | Mapping[str, object], labels: IdsLike | None = None
 ) -> TokenView:
     """What the loss of a sample or a batch is computed on.
 
@@ -176,7 +173,7 @@ def show_tokens(
     trained 1  │ world│«<|endoftext|>»│
 
     Args:
-        tokenizer: The tokenizer or processor that the ids belong to.
+        tokenizer: A transformers tokenizer or processor, a `tokenizers.Tokenizer` or a tiktoken encoding.
         ids: One sample's input ids. Or a dict from `encode_chat` or a collator, whose `labels`, `attention_mask` and
             `position_ids` show what is trained, what is padding, and where packed documents start.
         labels: A label for each id, not shifted, where a negative one is masked; or a mask of 0 and 1.
@@ -188,10 +185,9 @@ def show_tokens(
         TypeError: `tokenizer` is not one, or the ids or labels are not integers.
         ValueError: Bare ids are of several samples, an id is negative, or the labels differ in length.
     """
-    tokenizer = tokenizer_of(tokenizer)
+    decoder = decoder_of(tokenizer)
     samples = read_samples(ids, labels)
-    special = special_ids(tokenizer)
-    token_texts = TokenTexts(tokenizer, special)
+    token_texts = TokenTexts(decoder)
     all_ids: list[int] = []
     tokens: list[str] = []
     targets: list[str | None] = []
@@ -214,7 +210,7 @@ def show_tokens(
     return TokenView(
         ids=tuple(all_ids),
         tokens=tuple(tokens),
-        special=tuple(token_id in special for token_id in all_ids),
+        special=tuple(token_id in decoder.special for token_id in all_ids),
         targets=None if samples[0].labels is None else tuple(targets),
         padding=tuple(padding),
         row_starts=tuple(row_starts),

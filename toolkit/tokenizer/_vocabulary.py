@@ -20,12 +20,12 @@ _LIST_ROLES = ("additional_special_tokens", "extra_special_tokens")
 _MARKUP = re.compile(r"[<\[].*\w.*[>\]]")  # such as <unused0> or [unused0], which vocabularies hold in reserve
 
 
-def tokenizer_of(given: object) -> PreTrainedTokenizerBase:
+def tokenizer_of(given: object, expected: str = "a transformers tokenizer or processor") -> PreTrainedTokenizerBase:
     """The tokenizer itself, or the one in a processor."""
     for candidate in (given, getattr(given, "tokenizer", None)):
         if hasattr(candidate, "convert_ids_to_tokens"):
             return cast("PreTrainedTokenizerBase", candidate)
-    raise TypeError(f"expected a transformers tokenizer or processor, got {type(given).__name__}")
+    raise TypeError(f"expected {expected}, got {type(given).__name__}")
 
 
 @dataclass(frozen=True)
