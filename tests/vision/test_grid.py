@@ -186,3 +186,38 @@ def test_a_map_that_comes_out_black_names_its_function(draw, image, function):
 @pytest.mark.parametrize("image", [np.eye(16), np.eye(16, dtype=int), 255 * np.eye(16, dtype=np.uint8)])
 def test_a_mask_that_shows_gets_no_warning(image):
     assert image_grid(image, padding=0).getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(1, 1), (1, 4), (4, 1), (2, 3)])
+def test_the_pasted_call_gives_the_pasted_picture(rows, cols):
+    pixels = np.random.default_rng(0).integers(0, 256, (rows, cols, 10, 14, 3), dtype=np.uint8)
+    images = [Image.fromarray(image) for row in pixels for image in row]
+    expected = Image.fromarray(np.vstack([np.hstack(row) for row in pixels]))
+    assert image_grid(images, rows, cols) == image_grid(images, np.int64(rows), cols=cols) == expected
+    assert image_grid(imgs=images, rows=rows, cols=cols) == expected
+    assert image_grid(images, rows=rows) == image_grid(images, cols=cols) == expected
+    assert image_grid(images, rows, cols, resize=7).size == (7 * cols, 7 * rows)
+
+
+def test_spare_cells_stay_white():
+    grid = image_grid([blank(10, 10)] * 2, 2, 3)
+    assert (grid.size, extent(changed(grid, 255))) == ((30, 20), (0, 0, 19, 9))
+
+
+def test_a_number_is_still_the_caption_of_one_image():
+    assert image_grid(blank(), 3) == image_grid(blank(), ["3"])
+    assert image_grid([blank()] * 2, [1, 2], rows=1, cols=2, padding=2) == image_grid([blank()] * 2, ["1", "2"])
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "error", "message"),
+    [
+        ((2, 2), {}, ValueError, "5 images do not fit in 2 rows of 2"),
+        ((2,), {}, ValueError, "rows= or cols="),
+        ((0, 5), {}, ValueError, "rows"),
+        ((), {"cols": 2, "columns": 3}, TypeError, "both columns and cols"),
+    ],
+)
+def test_bad_shapes(args, kwargs, error, message):
+    with pytest.raises(error, match=message):
+        image_grid([blank()] * 5, *args, **kwargs)

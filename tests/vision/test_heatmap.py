@@ -1,5 +1,6 @@
 import functools
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -63,3 +64,14 @@ def test_a_row_for_each_head_warns():
 def test_bad_arguments(kwargs, message):
     with pytest.raises(ValueError, match=message):
         draw_heatmap(**{"image": blank(), "values": np.eye(3)} | kwargs)
+
+
+@pytest.mark.parametrize(("shape", "zoom"), [((7, 7), 74), ((3, 40), 13), ((600, 20), 1)])
+def test_a_matrix_alone_has_matplotlibs_colours_in_square_cells(shape, zoom):
+    matrix = np.random.default_rng(0).integers(0, 100, shape) / 99.01
+    matrix[0, 1] = np.nan
+    expected = matplotlib.colormaps["magma"](matrix, bytes=True)[..., :3]
+    expected[0, 1] = 255
+    for args in [(None, matrix), (matrix[None],)]:
+        drawn = draw_heatmap(*args, colormap="magma", limits=(0, 1))
+        assert np.array_equal(drawn, expected.repeat(zoom, axis=0).repeat(zoom, axis=1))

@@ -8,7 +8,6 @@ from typing import Any, Self, TypeGuard
 import numpy as np
 
 from toolkit._base.imports import is_tensor
-from toolkit._base.text import abridge
 from toolkit.vision._types import Array
 
 
@@ -67,22 +66,6 @@ def one_for_each(values: object, name: str, count: int, noun: str) -> list[objec
     if len(items) != count:
         raise ValueError(f"got {len(items)} {name} for {count} {noun}; give one for each")
     return [item if type(item) in (str, int, float) else to_builtin(item) for item in items]
-
-
-def as_result(value: object, key: str, *other_keys: str) -> Mapping[str, Any]:
-    """A model's result dict for one image, with one of these keys. Anything else becomes `{key: value}`."""
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        if len(value) > 1:
-            raise ValueError(f"got a list of {len(value)} result dicts; pass the one for this image, as in results[0]")
-        value = value[0]
-    if not isinstance(value, Mapping):
-        return {key: value}
-    if not any(name in value for name in (key, *other_keys)):
-        raise ValueError(
-            f"the result has no {key!r}, only {abridge(list(value))}; pass the {key} themselves, "
-            "or for a transformers model what its processor's post_process method returns"
-        )
-    return value
 
 
 def to_builtin(value: object) -> Any:

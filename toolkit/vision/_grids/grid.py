@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,52 +18,76 @@ from toolkit.vision._pictures.levels import Normalisation
 from toolkit.vision._text.renderer import TextRenderer
 from toolkit.vision._types import FilePath, ImageLike, LabelsLike, NumbersLike, Pixels, Size, size_of
 
+T = TypeVar("T")
+
 _CAPTIONED_WIDTH = 96  # pixels; a narrower cell has no room for a word or two
 _MOST_PIXELS = 64_000_000  # under the size at which Pillow warns of a decompression bomb
 
 
 def image_grid(
-    images: ImageLike | Iterable[ImageLike],
+    images: ImageLike | Iterable[ImageLike] | None = None,
     captions: LabelsLike | None = None,
+    cols: int | None = None,
+    resize: int | None = None,
     *,
+    rows: int | None = None,
     columns: int | None = None,
     cell_size: int | tuple[int, int] | None = None,
-    padding: int = 2,
+    padding: int | None = None,
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
     font: FilePath | None = None,
     font_size: int | None = None,
+    imgs: ImageLike | Iterable[ImageLike] | None = None,
 ) -> Image.Image:
     """Tile a batch, or any iterable of images, into one RGB PIL image.
 
     >>> import numpy as np
     >>> image_grid(np.zeros((6, 3, 32, 32)), padding=0).size
     (96, 64)
+    >>> image_grid(np.zeros((6, 3, 32, 32)), 3, 2).size  # rows and cols, as in the pasted helper
+    (64, 96)
 
     Args:
         images: Each is whatever `to_pil` takes, with its `mean` and `std`. Sizes, modes and ranges may differ.
         captions: One for each image, or None to skip one. A caption wraps to three lines, and is then shortened.
-        columns: By default, about as many as there are rows.
+            A number in this place, with `cols` after it, is `rows`.
+        cols: With `rows`, the exact shape of the grid; cells that are left over stay white. Either may be left out.
+        resize: diffusers' name for `cell_size`.
+        rows: See `cols`.
+        columns: The most images in a row. By default, about as many as there are rows.
         cell_size: A side, or a width and height, in pixels. Each image is scaled to fit and keeps its aspect ratio.
             By default, the median size of the images, enlarged if captions need the room.
-        padding: White pixels between the cells and around them.
+        padding: White pixels between the cells and around them: 2 by default, or 0 with `rows` or `cols`.
         font: A font file for the captions. `font_size` follows the size of the cells unless given.
+        imgs: The pasted helper's name for `images`.
 
     Returns:
         A new RGB image, with the pictures in rows from the top left.
 
     Raises:
-        ValueError: There are no images, or the captions differ from them in number.
+        ValueError: There are no images, they do not fit `rows` and `cols`, or the captions differ from them in number.
         TypeError, OSError: An image cannot be read, as in `to_pil`, or the font cannot be opened.
     """
+    images, cell_size = _either(images=images, imgs=imgs), _either(cell_size=cell_size, resize=resize)
+    if cols is not None and rows is None and isinstance(captions, int | np.integer):
+        rows, captions = int(captions), None
+    is_exact = rows is not None or cols is not None
+    columns = _either(columns=columns, cols=cols)
     with PendingWarnings() as pending:
-        padding = check_integer("padding", padding, least=0)
+        padding = check_integer("padding", (0 if is_exact else 2) if padding is None else padding, least=0)
         cell = None if cell_size is None else _read_cell(cell_size)
         arriving = read_images(images, Normalisation.read(mean, std), pending)
         pictures, sizes = _gather(arriving, cell, math.inf if are_in_memory(images) else 1.5 * _MOST_PIXELS)
+        if isinstance(captions, int) and len(pictures) > 1:
+            raise ValueError(f"got the number {captions} in place of captions; pass it as rows= or cols=")
         texts = read_captions(captions, len(pictures))
         cell = cell or _default_cell(sizes, any(texts))
-        columns = count_columns(len(pictures), columns, cell)
+        if is_exact:
+            rows, columns = _read_shape(len(pictures), rows, columns)
+            texts += [""] * (rows * columns - len(texts))
+        else:
+            columns = count_columns(len(pictures), columns, cell)
         if font_size is None:
             font_size = round(10 + cell.width / 50)
         renderer = TextRenderer(font, font_size, pending)
@@ -71,6 +96,24 @@ def image_grid(
         grid = _tile(pictures, texts, renderer, cell, columns, padding)
         pictures.clear()  # to make room for Pillow's copy of the grid
         return pixels_to_pil(grid)
+
+
+def _either(**spellings: T | None) -> T | None:
+    """The value of an argument that has two names."""
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) > 1:
+        raise TypeError(f"got both {' and '.join(spellings)}, which mean the same; pass one")
+    return given[0] if given else None
+
+
+def _read_shape(count: int, rows: int | None, columns: int | None) -> tuple[int, int]:
+    if columns is None:
+        columns = math.ceil(count / check_integer("rows", rows))
+    columns = check_integer("cols", columns)
+    rows = math.ceil(count / columns) if rows is None else check_integer("rows", rows)
+    if rows * columns < count:
+        raise ValueError(f"{count} images do not fit in {rows} rows of {columns}; give only one of rows= and cols=")
+    return rows, columns
 
 
 def _gather(arriving: Iterable[Pixels], cell: Size | None, most_held: float) -> tuple[list[Pixels], list[Size]]:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from toolkit._base.arguments import check_integer
 from toolkit.vision import _paint
 from toolkit.vision._colours import BLACK, read_colours
-from toolkit.vision._inputs import PendingWarnings, as_result
+from toolkit.vision._inputs import PendingWarnings
 from toolkit.vision._overlays.box_shapes import Boxes, read_boxes
-from toolkit.vision._overlays.legend import labels_and_scores, read_legend
+from toolkit.vision._overlays.legend import read_legend
+from toolkit.vision._overlays.results import read_result
 from toolkit.vision._pictures.canvas import as_kind_of, as_tensor, line_width, new_canvas, text_size
 from toolkit.vision._pictures.levels import Normalisation
 from toolkit.vision._text.labels import draw_labels, read_labels
@@ -66,8 +67,9 @@ def draw_boxes(
 
     Args:
         image: Whatever `to_pil` takes, with its `mean` and `std`.
-        boxes: One box or any number, as a list, array, tensor or torchvision `BoundingBoxes`; or a detector's
-            result dict, whose labels and scores are used unless you pass your own.
+        boxes: One box or any number, as a list, array, tensor or torchvision `BoundingBoxes`; a detector's
+            result dict or DETR's target; or a list of records from COCO, SAM or a transformers pipeline. Their
+            labels, scores and format are used unless you pass your own.
         labels: A string or class id for each box.
         scores: A number for each box, written after its label.
         format: `xyxy` (the default), `xywh`, `cxcywh` or `yxyx`; or, rotated, `xywhr`, `cxcywhr` or `xyxyxyxy`.
@@ -97,11 +99,11 @@ def draw_boxes(
         canvas = new_canvas(image, Normalisation.read(mean, std), pending)
         width = line_width(canvas, width)
         renderer = TextRenderer(font, text_size(canvas, font_size), pending)
-        result = as_result(boxes, "boxes")
-        shapes = read_boxes(result["boxes"], format, angles, scale, size_of(canvas), pending)
-        labels, scores = labels_and_scores(result, labels, scores)
-        legend = read_legend(shapes.count, "boxes", labels, scores, names, colors)
-        shapes = shapes.select(legend.indices_to_draw(min_score), size_of(canvas), pending)
+        size = size_of(canvas)
+        result = read_result(boxes, "boxes", size, pending, labels=labels, scores=scores, format=format, scale=scale)
+        shapes = read_boxes(result["boxes"], result["format"], angles, result["scale"], size, pending)
+        legend = read_legend(shapes.count, "boxes", result["labels"], result["scores"], names, colors)
+        shapes = shapes.select(legend.indices_to_draw(min_score), size, pending)
         _draw_shapes(canvas, shapes, legend.colours, width, fill, dashed)
         legend.write(canvas, shapes.anchors(), shapes.rectangles.values(), renderer)
     return as_kind_of(image, canvas)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from PIL import Image
 
 from toolkit.vision._inputs import PendingWarnings, as_array
 from toolkit.vision._overlays.fit import Frame, read_fit
@@ -19,39 +21,43 @@ if TYPE_CHECKING:
     from toolkit.vision._types import ImageT
 
 _CLEAR = 256  # the row of the palette for NaN
+_MATRIX_SIDE = 512  # pixels; the least that the longer side of a matrix is drawn at
 _MOST_STRETCH = 4  # beyond this factor from the image's aspect ratio and from 1, the rows may be attention heads
 
 
 def draw_heatmap(
-    image: ImageT | FilePath,
-    values: NumbersLike,
+    image: ImageT | FilePath | None,
+    values: NumbersLike | None = None,
     *,
     colormap: str | Colormap = "viridis",
-    opacity: float = 0.5,
+    opacity: float | None = None,
     limits: NumbersLike | None = None,
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
     fit: str | None = None,
 ) -> ImageT:
-    """Lay a map of values, in colour, over a copy of an image.
+    """Lay a map of values, in colour, over a copy of an image, or draw a matrix by itself.
 
     >>> import numpy as np
     >>> attention = np.linspace(0, 0.01, 197)  # from the class token of a ViT, to itself and to 14×14 patches
     >>> draw_heatmap(np.zeros((224, 224, 3)), attention[1:], opacity=1)[-1, -1].tolist()
     [253, 231, 36]
+    >>> draw_heatmap(None, np.tri(16)).size
+    (512, 512)
 
     Args:
-        image: Whatever `to_pil` takes, with its `mean` and `std`.
+        image: Whatever `to_pil` takes, with its `mean` and `std`. With None, each value is drawn as a square of one
+            colour. `draw_heatmap(matrix)` does the same.
         values: A map of any resolution, which is resized to the image's, or a flat vector of patches in rows
             from the top left. Where it is NaN, the image is left clear.
         colormap: One of matplotlib's, or its name.
-        opacity: From 0 to 1.
+        opacity: From 0 to 1. By default 0.5 over an image, and 1 without one.
         limits: The values at the two ends of the colormap, to make pictures comparable. By default, the least and the
             greatest finite value.
         fit: As in `draw_masks`, for a map whose aspect ratio is not the image's.
 
     Returns:
-        The kind of image that `draw_boxes` returns.
+        The kind of image that `draw_boxes` returns, or a PIL image if there is no image.
 
     Raises:
         ValueError: `values` is not one map, the grid of its patches is in doubt, or it seems to hold a class token;
@@ -59,20 +65,36 @@ def draw_heatmap(
         TypeError, OSError: As in `to_pil`.
     """
     with PendingWarnings() as pending:
+        if image is None or values is None:
+            plane = np.atleast_2d(_read_values(image if values is None else values))
+            palette = _read_palette(colormap, read_opacity(1 if opacity is None else opacity))
+            keys = _palette_keys(_normalised(plane, limits, pending))
+            keys[np.isnan(plane)] = _CLEAR
+            picture: Any = _as_squares(from_palette(keys, palette))  # `ImageT` is a PIL image by default
+            return cast("ImageT", picture)
         canvas = new_canvas(image, Normalisation.read(mean, std), pending)
         size = size_of(canvas)
-        palette = _read_palette(colormap, read_opacity(opacity))
-        plane = _read_plane(values, size, pending)
+        palette = _read_palette(colormap, read_opacity(0.5 if opacity is None else opacity))
+        plane = _as_plane(_read_values(values), size, pending)
         frame = read_fit(fit, plane, size, pending)
         known = ~np.isnan(plane)
-        if not known.any():
-            pending.add("nan", "every value is NaN, so no heat map was drawn")
-        fractions = _resize(_normalised(plane, limits), known, frame)
-        keys = (fractions * 256).clip(0, 255).astype(np.uint16)
+        keys = _palette_keys(_resize(_normalised(plane, limits, pending), known, frame))
         if not known.all():
             keys[frame.resize(~known, smooth=False)] = _CLEAR
         composite(canvas, from_palette(keys, palette))
     return as_kind_of(image, canvas)
+
+
+def _as_squares(cells: Image.Image) -> Image.Image:
+    """An RGBA picture over white, enlarged by a whole factor."""
+    picture = Image.new("RGB", cells.size, "white")
+    picture.paste(cells, mask=cells)
+    zoom = math.ceil(_MATRIX_SIDE / max(cells.size))
+    return picture.resize((zoom * cells.width, zoom * cells.height), Image.Resampling.NEAREST)
+
+
+def _palette_keys(fractions: Array) -> Array:
+    return np.asarray((fractions * 256).clip(0, 255), np.uint16)
 
 
 def _read_palette(colormap: str | Colormap, alpha: int) -> Pixels:
@@ -86,7 +108,7 @@ def _read_palette(colormap: str | Colormap, alpha: int) -> Pixels:
     return np.vstack([palette, np.zeros(4, np.uint8)])
 
 
-def _read_plane(values: NumbersLike, size: Size, pending: PendingWarnings) -> Array:
+def _read_values(values: object) -> Array:
     array = as_array(values, "values").astype(np.float64)
     if isinstance(values, np.ma.MaskedArray):
         array[np.ma.getmaskarray(values)] = np.nan
@@ -98,6 +120,10 @@ def _read_plane(values: NumbersLike, size: Size, pending: PendingWarnings) -> Ar
             f"values has shape {shape}; expected one map as (H, W), or a flat vector of patches. "
             "Pick one head or channel, or take their mean"
         )
+    return array
+
+
+def _as_plane(array: Array, size: Size, pending: PendingWarnings) -> Array:
     if array.shape == size[::-1]:
         return array
     is_vector = array.ndim == 1 or (1 in array.shape and array.size >= 16)  # a shorter row or column is a small map
@@ -107,14 +133,16 @@ def _read_plane(values: NumbersLike, size: Size, pending: PendingWarnings) -> Ar
     if all(max(aspect / usual, usual / aspect) > _MOST_STRETCH for usual in (1, size.width / size.height)):
         pending.add(
             "shape",
-            f"values of shape {shape} were stretched over a {size.width}×{size.height} image; "
+            f"values of shape {array.shape} were stretched over a {size.width}×{size.height} image; "
             "if the rows are attention heads, pick one or pass values.mean(0)",
         )
     return array
 
 
-def _normalised(plane: Array, limits: NumbersLike | None) -> Array:
+def _normalised(plane: Array, limits: NumbersLike | None, pending: PendingWarnings) -> Array:
     """How far along the colormap each value is. NaN becomes 0, and the infinities the two ends."""
+    if np.isnan(plane).all():
+        pending.add("nan", "every value is NaN, so no heat map was drawn")
     if limits is None:
         finite = plane[np.isfinite(plane)]
         low, high = (finite.min(), finite.max()) if finite.size else (0, 1)

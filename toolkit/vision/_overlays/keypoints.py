@@ -11,6 +11,7 @@ from toolkit._base.arguments import check_number
 from toolkit.vision._colours import text_colour_on
 from toolkit.vision._inputs import PendingWarnings, as_array, to_builtin
 from toolkit.vision._overlays.legend import read_legend, read_threshold
+from toolkit.vision._overlays.results import read_result
 from toolkit.vision._overlays.scale import pixels_per_unit
 from toolkit.vision._paint import lines
 from toolkit.vision._pictures.canvas import as_kind_of, line_width, new_canvas, text_size
@@ -26,6 +27,7 @@ from toolkit.vision._types import (
     NumbersLike,
     Pixels,
     Rectangle,
+    ResultLike,
     ScaleLike,
     size_of,
 )
@@ -44,7 +46,7 @@ _COCO_HEAD = ((1, 2), (0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6))
 
 def draw_keypoints(
     image: ImageT | FilePath,
-    keypoints: NumbersLike,
+    keypoints: NumbersLike | ResultLike,
     *,
     skeleton: str | NumbersLike | None = None,
     min_score: float | None = None,
@@ -71,8 +73,9 @@ def draw_keypoints(
         image: As in `draw_boxes`, like every argument that is not listed here.
         keypoints: x and y, as (K, 2) for one instance or (N, K, 2) for several. A third column holds scores or COCO's
             visibility. A point with 0 there, or with NaN anywhere, is not drawn, and nor are its limbs.
+            Or Keypoint R-CNN's result dict, or a list of records from COCO or ViTPose.
         skeleton: The pairs of points to join, counted from 0, or "coco" for COCO's 17 points of a person.
-        min_score: Points with a lower score are left out too.
+        min_score: Points with a lower score are left out too, and so are the instances of a result that score less.
         labels: One for each instance, like `colors`. Points of shape (K, 2) with no skeleton may have one each.
         radius: Of the points, in pixels. By default it follows the `width` of the limbs.
 
@@ -89,16 +92,19 @@ def draw_keypoints(
         width = line_width(canvas, width)
         radius = 1.5 * width + 1 if radius is None else check_number("radius", radius)
         renderer = TextRenderer(font, text_size(canvas, font_size), pending)
-        values = _read_keypoints(keypoints)
+        result = read_result(keypoints, "keypoints", size, pending, labels=labels, scores=None, scale=scale)
+        values, labels, scores = _read_keypoints(result["keypoints"]), result["labels"], result["scores"]
         if values.ndim == 2:
             are_separate = skeleton is None and _has_one_each(labels, colors, len(values))
             values = values[:, None] if are_separate or not len(values) else values[None]
         limbs = _read_skeleton(skeleton, values.shape[1]) if values.size else []
-        legend = read_legend(len(values), "instances", labels, None, names, colors)
+        legend = read_legend(len(values), "instances", labels, scores, names, colors)
 
-        found = _found(values, min_score, pending)
+        found = _found(values, None if scores is not None and values.shape[-1] == 2 else min_score, pending)
+        if scores is not None:
+            found[np.isin(range(len(values)), legend.indices_to_draw(min_score), invert=True)] = False
         points = values[..., :2].clip(-1e12, 1e12)  # so that no product overflows
-        points *= pixels_per_unit(points[found], scale, size, "keypoint", pending)
+        points *= pixels_per_unit(points[found], result["scale"], size, "keypoint", pending)
         in_frame = found & ((points >= 0) & (points <= size)).all(axis=-1)
         if found.any() and not in_frame.any():
             pending.add(
@@ -124,7 +130,7 @@ def _read_keypoints(keypoints: NumbersLike) -> Array:
     if values.ndim not in (2, 3) or values.shape[-1] not in (2, 3):
         raise ValueError(
             f"keypoints has shape {shape}; expected (K, 2) or (N, K, 2), or 3 columns with a score in the last. "
-            "Reshape COCO's flat lists to (-1, 17, 3)"
+            "Reshape COCO's flat lists to (-1, 17, 3), or pass the annotations that hold them"
         )
     return values
 

@@ -6,7 +6,6 @@ import math
 import numbers
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from toolkit._base.text import abridge
 from toolkit.vision._colours import read_colours, text_colour_on
@@ -19,11 +18,9 @@ from toolkit.vision._types import (
     ColourLike,
     ColoursLike,
     Label,
-    LabelsLike,
     NamesLike,
     Pixels,
     Rectangle,
-    ScoresLike,
 )
 
 
@@ -87,16 +84,6 @@ def read_legend(
         by_class = _colours_by_class(classes, colors or {})
         colors = {label: by_class[label] for label in given if label in by_class}
     return Legend(written, confidences, read_colours(colors, given, noun=noun), ignored)
-
-
-def labels_and_scores(
-    result: Mapping[str, Any], labels: LabelsLike | None, scores: ScoresLike | None
-) -> tuple[LabelsLike | None, ScoresLike | None]:
-    """Those that the caller passed, or else those of a result dict."""
-    for key in ("text_labels", "labels", "class_labels"):  # zero-shot detectors, most others, and DETR's targets
-        if labels is None:
-            labels = result.get(key)
-    return labels, result.get("scores") if scores is None else scores
 
 
 def read_threshold(name: str, value: object) -> float:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from toolkit._base.arguments import as_integer
-from toolkit.vision._inputs import PendingWarnings, as_result, is_collection, to_builtin
+from toolkit.vision._inputs import PendingWarnings, is_collection, to_builtin
+from toolkit.vision._overlays.coco_masks import decode_coco
 from toolkit.vision._overlays.fit import read_fit
-from toolkit.vision._overlays.legend import Legend, labels_and_scores, read_legend, read_threshold
+from toolkit.vision._overlays.legend import Legend, read_legend, read_threshold
 from toolkit.vision._overlays.mask_labels import label_masks
 from toolkit.vision._overlays.mask_layers import LabelMap, Layers, stack_layers
 from toolkit.vision._overlays.mask_values import as_label_map, default_threshold, is_binary, read_masks, undo_to_tensor
+from toolkit.vision._overlays.results import read_result
 from toolkit.vision._pictures.canvas import (
     as_kind_of,
     composite,
@@ -76,7 +78,8 @@ def draw_masks(
     Args:
         image: As in `draw_boxes`, like every argument that is not listed here.
         masks: One mask or a stack, as booleans, probabilities or logits; one map of class ids, also as a PIL image or
-            a file; a result dict with `masks`, or with `segmentation` and `segments_info`; or SAM's list of records.
+            a file; COCO's run-length masks or polygons; a result dict with `masks`, or with `segmentation` and
+            `segments_info`; or a list of records from COCO, SAM or a transformers pipeline.
             Any resolution is resized to the image's.
         labels: One for each mask of a stack, like `scores`. The classes of a label map are labelled by `names`.
         opacity: Of the tint, from 0 to 1. Outlines are opaque, and `width=0` leaves them out.
@@ -103,16 +106,14 @@ def draw_masks(
         threshold = None if threshold is None else read_threshold("threshold", threshold)
         renderer = TextRenderer(font, text_size(canvas, font_size), pending)
 
-        result = as_result(_from_sam_records(masks), "masks", "segmentation")
-        segments = result.get("segments_info")
-        found = result.get("masks", result.get("segmentation"))
-        has_classes = segments is not None or names is not None or bool(ignored - {0})
-        values = read_masks([] if found is None and segments is not None else found, size, has_classes=has_classes)
+        result = read_result(masks, "masks", size, pending, labels=labels, scores=scores)
+        labels, scores, segments = result["labels"], result["scores"], result.get("ids")
+        values = decode_coco(result["masks"], size, pending, in_records="are_instances" in result)
+        if values is None:
+            has_classes = segments is not None or names is not None or bool(ignored - {0})
+            values = read_masks(result["masks"], size, has_classes=has_classes)
         values = undo_to_tensor(values) if threshold is None else values
         frame = read_fit(fit, values, size, pending)
-        if segments is not None:
-            result = _segment_columns(segments)
-        labels, scores = labels_and_scores(result, labels, scores)
         if segments is None:
             # `ignore=0` clears the background of a mask too, so it does not make grey edges class ids.
             ignores_classes = ignore is not None and (ignored != {0} or is_binary(values))
@@ -135,7 +136,7 @@ def draw_masks(
                 ids = [class_id for class_id in label_map.ids if class_id >= 0 and class_id not in ignored]
                 legend = _legend_of_classes(ids, labels, scores, names, colors)
             else:
-                ids = result["ids"]
+                ids = segments
                 legend = read_legend(len(ids), "segments", labels, scores, names, colors, ignored)
             layers = label_map.layers(ids, legend.indices_to_draw(min_score))
 
@@ -144,29 +145,12 @@ def draw_masks(
     return as_kind_of(image, canvas)
 
 
-def _from_sam_records(masks: MasksLike | ResultLike) -> object:
-    """The masks in a list from SAM's mask generator, which has a dict for each. Anything else is returned as it is."""
-    if not isinstance(masks, list):
-        return masks
-    are_records = all(isinstance(item, Mapping) and {"segmentation", "area"} <= item.keys() for item in masks)
-    return [item["segmentation"] for item in masks] if are_records else masks
-
-
 def _read_ignored(ignore: object) -> set[int]:
     given = [] if ignore is None else to_builtin(ignore)
     ids = [as_integer(item) for item in (given if is_collection(given) else [given])]
     if None in ids:
         raise TypeError(f"ignore is {ignore!r}; expected a class id, or a list of them")
     return {class_id for class_id in ids if class_id is not None}
-
-
-def _segment_columns(segments: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The `segments_info` of transformers' instance and panoptic post-processing, as a detector's result has it."""
-    return {
-        "ids": [int(segment["id"]) for segment in segments],
-        "labels": [segment.get("label_id", segment.get("category_id")) for segment in segments],
-        "scores": [segment.get("score") for segment in segments],
-    }
 
 
 def _legend_of_classes(
