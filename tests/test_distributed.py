@@ -1,5 +1,6 @@
 import logging
 import os
+from unittest import mock
 
 import pytest
 
@@ -36,6 +37,57 @@ def test_logging_from_rank_0(monkeypatch, caplog):
         ("WARNING", "careful"),
     ]
     assert {record.funcName for record in caplog.records} == {"test_logging_from_rank_0"}
+
+
+@pytest.fixture
+def log(request, monkeypatch):
+    """A new logger. Call `unconfigured` in the test itself, since pytest adds its handlers after the fixtures."""
+    monkeypatch.setenv("RANK", "0")
+    level = logging.root.level
+    logging.root.setLevel(logging.WARNING)
+    yield get_logger(f"{request.node.name}.child")
+    logging.root.setLevel(level)
+
+
+def unconfigured():
+    return mock.patch.object(logging.root, "handlers", [])
+
+
+@pytest.mark.parametrize(("level", "shown"), [(None, "iw"), ("INFO", "iw"), ("DEBUG", "diw"), ("ERROR", "")])
+def test_info_shows_once_before_and_after_logging_is_configured(log, capsys, level, shown):
+    get_logger(log.name.partition(".")[0])
+
+    def say():
+        log.debug_rank0("d"), log.info_rank0("i"), log.warning_rank0("w")
+        logging.getLogger("another").info("not ours")
+        return tuple(text.replace("\n", "") for text in capsys.readouterr())
+
+    with unconfigured():
+        assert say() == ("i", "w")
+        assert (logging.root.handlers, logging.root.level, log.handlers, log.level) == ([], logging.WARNING, [], 0)
+        logging.basicConfig(level=level, format="%(message)s")
+        out, err = say()
+        assert (out, err.removesuffix("not ours")) == ("", shown)
+        log.parent.setLevel("WARNING")
+        assert say()[1].removesuffix("not ours") == "w"
+
+
+def test_a_message_is_logged_once_for_its_text(log, caplog, monkeypatch):
+    log.debug_once("hidden at first")
+    log.setLevel("DEBUG")
+    for shape in ([1], [1], [2]):
+        get_logger(log.name).warning_once("shape %s", shape)
+        log.warning_rank0_once("shape %s", shape)
+        log.info_once("hello")
+        log.debug_once("hidden at first")
+    monkeypatch.setenv("RANK", "1")
+    log.warning_once("on another rank")
+    assert caplog.messages == ["shape [1]", "hello", "hidden at first", "shape [2]"]
+    assert {record.pathname for record in caplog.records} == {__file__}
+
+
+def test_the_default_name_is_the_callers_package():
+    assert eval("get_logger()", {"get_logger": get_logger, "__name__": "project.train"}).name == "project"
 
 
 def test_without_a_mesh():

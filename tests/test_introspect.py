@@ -98,19 +98,41 @@ def rebuild(thing):
 
 
 @pytest.mark.parametrize("kind", [Child, Grandchild])
-def test_the_outermost_call_is_recorded_and_each_hook_runs_once(kind):
+def test_the_outermost_call_is_recorded_and_hooks_run_around_each_constructor(kind):
     model = kind(3, bias=False)
     assert model.init_config == {"half": 3, "depth": 2, "bias": False, "init_class": kind.__name__}
     call = (Child.__init__, (3,), {"bias": False})
-    assert model.calls == [("pre", False, *call), ("post", True, *call)]
+    inner = (Base.__init__, (6,), {"bias": False})
+    assert model.calls == [("pre", False, *call), ("pre", False, *inner), ("post", True, *inner), ("post", True, *call)]
     assert repr(rebuild(model)) == repr(model)
+
+
+def test_a_parents_constructor_gets_the_parents_hooks_and_a_patch_doubles_none():
+    calls = []
+
+    class Parent(metaclass=InitTrackerMeta):
+        def __init__(self, unknown="?"): ...
+        def _post_init(self, init, *args, **kwargs):
+            calls.append(("parent", kwargs))
+
+    class Sub(Parent):
+        def __init__(self):
+            super().__init__(unknown="<u>")
+
+        def _post_init(self, init, *args, **kwargs):
+            calls.append(("sub", kwargs))
+
+    original = Sub.__init__
+    Sub.__init__ = lambda self: original(self)
+    Sub()
+    assert calls == [("parent", {"unknown": "<u>"}), ("sub", {})]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_keep_the_record_and_run_no_hook(duplicate):
     model = Child(3)
     twin = duplicate(model)
-    assert (twin.init_config, len(twin.calls)) == (model.init_config, 2)
+    assert (twin.init_config, len(twin.calls)) == (model.init_config, 4)
     assert torch.equal(twin(torch.ones(6)), model(torch.ones(6)))
 
 
@@ -119,6 +141,7 @@ def test_the_class_is_still_an_ordinary_class():
         Base(3)
     with pytest.raises(TypeError, match=r"Child.__init__\(\) missing 1 required"):
         Child()
+    assert inspect.getfullargspec(Child.__init__).args == ["self", "half", "depth"]
     assert str(inspect.signature(Grandchild)) == "(half, depth=2, **options)"
 
 

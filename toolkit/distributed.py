@@ -7,9 +7,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import os
 import re
+import sys
 from typing import TYPE_CHECKING, Any, cast
 
 from toolkit._backends.torch.device_mesh import active_mesh
@@ -20,8 +22,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     class _RankLogger(logging.Logger):
-        def info_rank0(self, msg: object, *args: object, **kwargs: object) -> None: ...
-        def warning_rank0(self, msg: object, *args: object, **kwargs: object) -> None: ...
+        debug_rank0 = info_rank0 = warning_rank0 = logging.Logger.info
+        debug_once = info_once = warning_once = warning_rank0_once = logging.Logger.info
 
 
 __all__ = ["get_logger", "get_rank", "optimizer_name_suffix", "use_hybrid_parallel", "weight_name_suffix"]
@@ -110,31 +112,73 @@ def _variable(name: str) -> int | None:
         raise ValueError(f"the {name} environment variable is {text!r}; expected an integer") from None
 
 
-def get_logger(name: str) -> _RankLogger:
-    """`logging.getLogger(name)`, with `info_rank0` and `warning_rank0`. It sets no level and adds no handler.
+def get_logger(name: str | None = None) -> _RankLogger:
+    """`logging.getLogger(name)`, with methods that log on rank 0 only, and with INFO shown by default.
 
-    >>> get_logger("train").info_rank0("step %d", 10)
+    >>> log = get_logger("train")
+    >>> log.setLevel("WARNING")
+    >>> log.info_rank0("step %d", 10)
+
+    It gains `debug_rank0`, `info_rank0` and `warning_rank0`, and `debug_once`, `info_once` and `warning_once` (or
+    `warning_rank0_once`), which also skip a repeated message. No other logger changes, and no handler is added.
 
     Args:
-        name: The logger's name, usually `__name__`.
+        name: The logger's name, usually `__name__`. By default, the name of the caller's top-level package.
 
     Returns:
-        The logger. Its two new methods look the rank up at each call, so it may be made before the process group.
+        The logger. It looks the rank up at each call, so it may be made before the process group.
     """
-    logger = logging.getLogger(name)
-    # On this logger alone: `setLoggerClass` would change the loggers of every other library.
-    vars(logger).update(
-        info_rank0=functools.partial(_log_on_rank0, logger, logging.INFO),
-        warning_rank0=functools.partial(_log_on_rank0, logger, logging.WARNING),
-    )
+    caller = getattr(inspect.currentframe(), "f_back", None)
+    module = caller.f_globals.get("__name__", "__main__") if caller else "__main__"
+    logger = logging.getLogger(name or module.partition(".")[0])
+    if "info_rank0" in vars(logger):
+        return cast("_RankLogger", logger)
+    # These go on the one object: `setLoggerClass` would change the loggers of every other library.
+    methods = vars(logger)
+    for word, level in {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}.items():
+        methods[f"{word}_rank0"] = functools.partial(_log_on_rank0, logger, level, None)
+        methods[f"{word}_once"] = functools.partial(_log_on_rank0, logger, level, set())
+    methods["warning_rank0_once"] = methods["warning_once"]
+    if logger is not logging.root:
+        # A level and a handler of our own would outrank and double those that the user sets up later.
+        methods["getEffectiveLevel"] = functools.partial(_effective_level, logger)
+        methods["callHandlers"] = functools.partial(_call_handlers, logger)
+        logger.setLevel(logger.level)  # clears the cache of enabled levels
     return cast("_RankLogger", logger)
 
 
 def _log_on_rank0(
-    logger: logging.Logger, level: int, msg: object, *args: object, stacklevel: int = 1, **kwargs: Any
+    logger: logging.Logger,
+    level: int,
+    seen: set[tuple[str, ...]] | None,
+    msg: object,
+    *args: object,
+    stacklevel: int = 1,
+    **kwargs: Any,
 ) -> None:
-    if get_rank() == 0:
-        logger.log(level, msg, *args, stacklevel=stacklevel + 1, **kwargs)
+    if not logger.isEnabledFor(level) or get_rank() != 0:
+        return
+    if seen is not None:
+        text = tuple(map(str, (msg, *args)))  # the arguments may be unhashable, or tensors that must not be kept
+        if text in seen:
+            return
+        seen.add(text)
+    logger.log(level, msg, *args, stacklevel=stacklevel + 1, **kwargs)
+
+
+def _effective_level(logger: logging.Logger) -> int:
+    """As in `logging`, but the root logger's default of WARNING counts as INFO."""
+    while logger.parent and not logger.level:
+        logger = logger.parent
+    return logging.INFO if logger is logging.root and logger.level == logging.WARNING else logger.level
+
+
+def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+    """Without any handler, `logging` prints warnings on stderr and drops the rest. Print the rest on stdout."""
+    if logger.hasHandlers() or record.levelno >= logging.WARNING:
+        type(logger).callHandlers(logger, record)
+    else:
+        logging.StreamHandler(sys.stdout).handle(record)
 
 
 def use_hybrid_parallel(mesh: DeviceMesh | None = None) -> DeviceMesh | None:

@@ -87,9 +87,15 @@ class InitTrackerMeta(abc.ABCMeta):
     {'width': 64, 'depth': 2, 'init_class': 'Encoder'}
 
     Arguments that can only be passed by position are a tuple under `init_args`. If the class has them,
-    `_pre_init(self, init_func, *args, **kwargs)` runs before `__init__` and `_post_init` after it, once each however
-    deep the inheritance. A `forward` that is set on the class goes through `adapt_stale_fwd_patch`.
+    `_pre_init(self, init_func, *args, **kwargs)` runs before `__init__` and `_post_init` after it. They run again
+    around each parent's `__init__`, with its arguments. A `forward` that is set on the class goes through
+    `adapt_stale_fwd_patch`.
     """
+
+    def __init__(cls: Any, name: str, bases: tuple[type, ...], namespace: dict[str, object], **kwargs: object) -> None:
+        super().__init__(name, bases, namespace, **kwargs)
+        if inspect.isfunction(namespace.get("__init__")):
+            cls.__init__ = _with_hooks(cls, cls.__init__)
 
     def __call__(cls: type[_T], /, *args: object, **kwargs: object) -> _T:
         self = cls.__new__(cls, *args, **kwargs)
@@ -97,10 +103,10 @@ class InitTrackerMeta(abc.ABCMeta):
             return self
         init_func = type(self).__init__
         config = _init_config(types.MethodType(init_func, self), args, kwargs) | {"init_class": type(self).__name__}
-        _run_hook(self, "_pre_init", (init_func, *args), kwargs)
+        _run_hook(type(self), self, "_pre_init", (init_func, *args), kwargs)
         init_func(self, *args, **kwargs)
         object.__setattr__(self, "init_config", config)  # a frozen dataclass refuses a plain assignment
-        _run_hook(self, "_post_init", (init_func, *args), kwargs)
+        _run_hook(type(self), self, "_post_init", (init_func, *args), kwargs)
         return self
 
     def __setattr__(cls, name: str, value: object) -> None:
@@ -112,9 +118,27 @@ class InitTrackerMeta(abc.ABCMeta):
         return inspect.signature(functools.partial(cls.__init__, None))
 
 
-def _run_hook(instance: object, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-    if getattr(type(instance), name, None):  # on the class, since __getattr__ may not work before __init__ has run
-        getattr(instance, name)(*args, **kwargs)
+def _with_hooks(owner: type, init_func: Callable[..., None]) -> Callable[..., None]:
+    """An `__init__` that runs its class's hooks when a subclass calls it. `__call__` runs the outermost ones."""
+
+    @functools.wraps(init_func)
+    def init(self: object, /, *args: object, **kwargs: object) -> None:
+        _, *parents = [kind for kind in type(self).__mro__ if "__init__" in vars(kind)]
+        if owner in parents:
+            _run_hook(owner, self, "_pre_init", (init, *args), kwargs)
+        init_func(self, *args, **kwargs)
+        if owner in parents:
+            _run_hook(owner, self, "_post_init", (init, *args), kwargs)
+
+    vars(init)["__signature__"] = inspect.signature(init_func)  # for `getfullargspec`, which ignores `wraps`
+    return init
+
+
+def _run_hook(owner: type, instance: object, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    hook = inspect.getattr_static(owner, name, None)  # on the class, since __getattr__ may not work before __init__
+    if hook is not None:
+        bound = hook.__get__(instance, owner) if hasattr(hook, "__get__") else hook
+        bound(*args, **kwargs)
 
 
 def _init_config(init: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
