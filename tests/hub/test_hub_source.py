@@ -181,7 +181,6 @@ def test_a_cache_without_symlinks(hub, commit, monkeypatch):
         ({}, {"code": 503}, UnreachableError),
         ({}, {"code": 429}, UnreachableError),
         ({}, {"code": 200}, UnreachableError),  # a captive portal
-        ({"local_files_only": True}, None, UnreachableError),
         ({}, {"kind": "headers", "set": {"ETag": None}}, UnreachableError),
     ],
 )

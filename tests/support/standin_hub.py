@@ -39,7 +39,7 @@ ROUTES = {
     "reconstruction": rf"/cas/{REPO}/v1/reconstructions/(?P<name>\w+)",
     "xorb": rf"/cas/{REPO}/xorbs/(?P<name>\w+)",
     "cdn": rf"/cdn/{REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)",
-    "resolve": rf"/{REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)",
+    "resolve": rf"/(datasets/|spaces/)?{REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)",
 }
 
 

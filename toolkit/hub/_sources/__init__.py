@@ -45,15 +45,19 @@ def open_source(place: StrPath, access: Access, wanted: Sequence[str]) -> Source
     # huggingface_hub's ResolvedRevision is a branch's name that carries its commit.
     revision = relative_name("revision", getattr(access.revision, "resolved", access.revision))
     if access.from_aistudio:
+        access.refuse(["force_download", "repo_type", "user_agent", "tqdm_class"], "with AI Studio")
         return AiStudioRepo(place, revision or "master", access)
     return open_hub_repo(place, revision or "main", access, wanted)
 
 
 def _url_prefix(url: str, access: Access) -> UrlPrefix:
+    access.refuse(["repo_type", "user_agent"], "with a URL")
+    if access.offline:
+        access.refuse(["force_download"], f"while {access.offline} is set")
     parts = urlsplit(url)
     folder, last_part = posixpath.split(parts.path)
     if not is_checkpoint_name(last_part):
-        return UrlPrefix(url, access.cache_dir, access.offline)
-    prefix = UrlPrefix(parts._replace(path=folder).geturl(), access.cache_dir, access.offline)
+        return UrlPrefix(url, access)
+    prefix = UrlPrefix(parts._replace(path=folder).geturl(), access)
     prefix.named_file = relative_name("The URL's file", unquote(last_part))
     return prefix

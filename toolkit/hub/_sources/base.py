@@ -1,15 +1,16 @@
 """What the rest of the module needs from a place that holds files, and the simplest such place."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from toolkit._base.text import abridge, printable
 from toolkit._base.warnings import warn_at_caller
-from toolkit.errors import CorruptFileError, MissingFileError, UnreachableError
+from toolkit.errors import CorruptFileError, MissingFileError
 from toolkit.hub._paths import StrPath, start_of
+from toolkit.hub._transfer.failures import OfflineError
 from toolkit.hub._transfer.hashes import linked_hash
 
 
@@ -22,10 +23,20 @@ class Access:
     cache_dir: StrPath | None
     local_files_only: bool
     from_aistudio: bool = False
+    force_download: bool = False
+    repo_type: str = "model"
+    user_agent: str | Mapping[str, object] | None = None
+    tqdm_class: type | None = None
 
     @property
     def offline(self) -> str | None:
         return "local_files_only" if self.local_files_only else None
+
+    def refuse(self, keywords: Sequence[str], reason: str) -> None:
+        """Raise if one of these keywords was given, since the source could only ignore it."""
+        for keyword in keywords:
+            if getattr(self, keyword) not in (getattr(Access, keyword), "", {}):
+                raise ValueError(f"{keyword}= cannot be used {reason}; leave it out")
 
 
 class Source(abc.ABC):
@@ -53,6 +64,10 @@ class Source(abc.ABC):
 
     def fetch(self, name: str) -> Path:
         return self.fetch_all([name])[0]
+
+    def fetch_again(self, name: str) -> Path:
+        """The file, downloaded even if it is cached. A folder has nothing to download."""
+        return self.fetch(name)
 
     def stored(self, name: str) -> Path | None:
         """The copy on disk, intact or not."""
@@ -101,7 +116,7 @@ class Source(abc.ABC):
         damaged = next(filter(self.stored, names), None)
         if damaged:
             raise CorruptFileError(f"The cached {self.label_of(damaged)} is damaged. Unset {self.offline} to repair it")
-        raise UnreachableError(f"The cache lacks {abridge(names)} of {self.label}, and {self.offline} is set")
+        raise OfflineError(f"The cache lacks {abridge(names)} of {self.label}, and {self.offline} is set")
 
     def missing(self, names: Sequence[str]) -> MissingFileError:
         return MissingFileError(f"{self.label} has no {abridge(names)}")

@@ -26,8 +26,8 @@ from toolkit.hub._transfer.partial import PartialFile, PartialFiles
 SMALL_FILE_BYTES = 16 * 2**20
 
 
-def _folder_name(repo: str) -> str:
-    return "--".join(["models", *repo.split("/")])
+def _folder_name(repo: str, repo_type: str = "model") -> str:
+    return "--".join([f"{repo_type}s", *repo.split("/")])
 
 
 def commit_of_path(path: Path, repo: str) -> str | None:
@@ -42,11 +42,11 @@ def commit_of_path(path: Path, repo: str) -> str | None:
 class RepoCache:
     """Writes that only save a later request may fail quietly, since the cache may be read-only."""
 
-    def __init__(self, root: Path, repo: str) -> None:
+    def __init__(self, root: Path, repo: str, repo_type: str) -> None:
         self.root = root
-        self._folder = root / _folder_name(repo)
+        self._folder = root / _folder_name(repo, repo_type)
         self._blobs = self._folder / "blobs"
-        self._locks = root / ".locks" / _folder_name(repo)
+        self._locks = root / ".locks" / self._folder.name
 
     def path(self, commit: str, name: str = "") -> Path:
         return self._folder / "snapshots" / commit / name

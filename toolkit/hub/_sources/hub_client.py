@@ -16,6 +16,7 @@ from toolkit._backends import hub_client as huggingface
 from toolkit._base.json import JsonObject
 from toolkit._base.text import printable
 from toolkit.errors import AccessDeniedError, MissingFileError, UnreachableError
+from toolkit.hub._sources.base import Access
 from toolkit.hub._transfer.failures import clean_token, network_errors, redact, status_error
 from toolkit.hub._transfer.hashes import HASH
 from toolkit.hub._transfer.http import UNCOMPRESSED, Response, is_compressed
@@ -49,12 +50,13 @@ class Location:
 class HubClient:
     """Caches what it learns of each commit, since a commit never changes."""
 
-    def __init__(self, repo: str, token: str | bool | None, label: str) -> None:
+    def __init__(self, repo: str, access: Access, label: str) -> None:
         self.label = label
+        self.access = access
         self.known_files: dict[tuple[str, str], RemoteFile | None] = {}  # by commit and name; None if there is none
         self._listings: dict[str, list[str]] = {}
         self._repo = repo
-        self._token = token
+        self._token = access.token
 
     def stat(self, revision: str, name: str) -> tuple[str | None, RemoteFile | None]:
         """The commit that `revision` names, and the file there if it exists. A mirror may give neither."""
@@ -113,7 +115,8 @@ class HubClient:
     def _api_url(self, route: str, revision: str, query: str) -> str:
         from huggingface_hub import constants
 
-        return f"{constants.ENDPOINT}/api/models/{self._repo}/{route}/{quote(revision, safe='')}?{query}"
+        repo = f"{self.access.repo_type}s/{self._repo}"
+        return f"{constants.ENDPOINT}/api/{repo}/{route}/{quote(revision, safe='')}?{query}"
 
     def _api(self, url: str) -> tuple[Any, str | None]:
         """The JSON at `url`, and the URL of its next page."""
@@ -158,7 +161,7 @@ class HubClient:
     def url_of(self, revision: str, name: str) -> str:
         from huggingface_hub import hf_hub_url
 
-        return str(hf_hub_url(self._repo, name, revision=revision))
+        return str(hf_hub_url(self._repo, name, repo_type=self.access.repo_type, revision=revision))
 
     @contextlib.contextmanager
     def get(self, url: str, what: str, headers: Mapping[str, str], timeout: float | None = None) -> Iterator[Response]:
@@ -178,7 +181,9 @@ class HubClient:
         """The headers that say who is asking."""
         from huggingface_hub import __version__
 
-        headers = {"user-agent": f"training-toolkit; hf_hub/{__version__}"}
+        agent = self.access.user_agent or {}
+        fields = [agent] if isinstance(agent, str) else [f"{key}/{value}" for key, value in agent.items()]
+        headers = {"user-agent": "; ".join(["training-toolkit", f"hf_hub/{__version__}", *fields])}
         token = self._resolve_token() if _is_on_the_hub(url) else ""
         if token:
             headers["authorization"] = f"Bearer {token}"

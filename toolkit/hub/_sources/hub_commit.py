@@ -57,6 +57,10 @@ class HubCommit(Source):
         self.cache.sweep()
         return [self.cache.path(self.commit, name) for name in names]
 
+    def fetch_again(self, name: str) -> Path:
+        self._download([name], force=True)
+        return self.cache.path(self.commit, name)
+
     def read_start(self, name: str, count: int) -> tuple[bytes, int | None]:
         if self.offline:
             return super().read_start(name, count)  # whose error says what the cache lacks
@@ -112,7 +116,7 @@ class HubCommit(Source):
     def _known(self, name: str) -> RemoteFile | None:
         return self._client.known_files.get((self.commit, name))
 
-    def _download(self, names: Sequence[str]) -> None:
+    def _download(self, names: Sequence[str], *, force: bool = False) -> None:
         from huggingface_hub.utils import are_progress_bars_disabled  # type: ignore[attr-defined]
 
         self.require_network([name for name in names if not self.cache.is_absent(self.commit, name)])
@@ -125,9 +129,9 @@ class HubCommit(Source):
 
         def download(name: str) -> None:
             transfer = HubDownload(self._client, self.cache, self.commit, name, remotes[name])
-            transfer.run(functools.partial(progress.report, name))
+            transfer.run(functools.partial(progress.report, name), force=force)
 
-        with Progress(names, hidden=are_progress_bars_disabled()) as progress:
+        with Progress(names, self._client.access.tqdm_class, hidden=are_progress_bars_disabled()) as progress:
             for name, remote in remotes.items():
                 progress.report(name, 0, remote.size)
             in_parallel(download, names)

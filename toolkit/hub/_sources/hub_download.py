@@ -33,18 +33,18 @@ class HubDownload:
         self._key = remote.hash or hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
         self._partials = cache.partials(self._key)
 
-    def run(self, report: Report) -> None:
+    def run(self, report: Report, *, force: bool) -> None:
         with disk_errors(self._what, self._cache.root), download_lock(self._cache.lock_file(self._key), self._what):
-            if self._cache.has(self._commit, self._name) and not self._is_cached():
+            if not force and self._cache.has(self._commit, self._name) and not self._is_cached():
                 log.warning("The cached %s is damaged. Fetching it again", self._what)
-            retry(lambda: self._attempt(report), self._partials.longest)
+            retry(lambda: self._attempt(report, force), self._partials.longest)
         report(self._remote.size or 0, self._remote.size)
 
     def _is_cached(self) -> bool:
         return self._cache.is_intact(self._commit, self._name, self._remote)
 
-    def _attempt(self, report: Report) -> None:
-        if self._is_cached() or self._cache.link_to_blob(self._commit, self._name, self._remote):
+    def _attempt(self, report: Report, force: bool) -> None:
+        if not force and (self._is_cached() or self._cache.link_to_blob(self._commit, self._name, self._remote)):
             return
         with self._partials.claim(self._what) as partial:
             location = self._locate()

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit._base.text import abridge, printable
-from toolkit.errors import HubError, MissingFileError, UnreachableError
+from toolkit.errors import HubError, MissingFileError
 from toolkit.hub._paths import resolve_cache_dir
 from toolkit.hub._sources.base import Access, warn_may_be_stale
 from toolkit.hub._sources.hub_cache import RepoCache
 from toolkit.hub._sources.hub_client import HubClient
 from toolkit.hub._sources.hub_commit import HubCommit
 from toolkit.hub._sources.hub_offline import update_ref
+from toolkit.hub._transfer.failures import OfflineError
 from toolkit.hub._transfer.hashes import HASH
 from toolkit.hub._transfer.retry import retry
 
@@ -37,18 +38,20 @@ def open_hub_repo(repo: str, revision: str, access: Access, wanted: Sequence[str
     from huggingface_hub import constants
 
     label = repo if revision == "main" else printable(f"{repo} at {revision}")
-    client = HubClient(repo, access.token, label)
-    cache = RepoCache(Path(resolve_cache_dir(cache_dir=access.cache_dir)).absolute(), repo)
+    client = HubClient(repo, access, label)
+    cache = RepoCache(Path(resolve_cache_dir(cache_dir=access.cache_dir)).absolute(), repo, access.repo_type)
     offline = access.offline or ("HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else None)
+    if offline:
+        access.refuse(["force_download"], f"while {offline} is set")
     if HASH.fullmatch(revision):
         return HubCommit(client, cache, revision, offline)
 
     cached_commit = cache.commit_of(revision)
     if offline:
         if cached_commit is None:
-            raise UnreachableError(f"{label} is neither a local path nor in the cache, and {offline} is set")
+            raise OfflineError(f"{label} is neither a local path nor in the cache, and {offline} is set")
         return HubCommit(client, cache, cached_commit, offline)
-    if cached_commit is None or not _cache_can_answer(cache, cached_commit, wanted):
+    if cached_commit is None or access.force_download or not _cache_can_answer(cache, cached_commit, wanted):
         return _BranchTip(client, cache, _resolve_with_retries(client, revision, wanted), revision)
     current_commit = _resolve_once(client, cache, revision, cached_commit, wanted)
     if current_commit is None:

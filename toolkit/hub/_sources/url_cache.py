@@ -93,16 +93,16 @@ class CachedUrl:
             with disk_errors(self.label, self._root):
                 self._record.unlink(missing_ok=True)
 
-    def fetch(self, progress: Progress, pinned: Version | None = None) -> Path:
+    def fetch(self, progress: Progress, pinned: Version | None = None, *, force: bool = False) -> Path:
         """The copy, downloaded if need be. A download has to be of the `pinned` version, if there is one."""
-        if not self.cached():
+        if force or not self.cached():
             with disk_errors(self.label, self._root), download_lock(self._lock, self.label):
-                retry(lambda: self._attempt(progress, pinned), self._partials.longest)
+                retry(lambda: self._attempt(progress, pinned, force), self._partials.longest)
             self._partials.sweep()
         return self.path
 
-    def _attempt(self, progress: Progress, pinned: Version | None) -> None:
-        if self.cached():  # another process has finished while this one waited
+    def _attempt(self, progress: Progress, pinned: Version | None, force: bool) -> None:
+        if not force and self.cached():  # another process has finished while this one waited
             return
         report = functools.partial(progress.report, self.url)
         hash_is_known = self._sha256 is not None

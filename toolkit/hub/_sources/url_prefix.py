@@ -11,8 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from toolkit.errors import AccessDeniedError, HubError, MissingFileError
-from toolkit.hub._paths import StrPath
-from toolkit.hub._sources.base import Source, warn_may_be_stale
+from toolkit.hub._sources.base import Access, Source, warn_may_be_stale
 from toolkit.hub._sources.url_cache import CachedUrl, Version
 from toolkit.hub._transfer.failures import redact
 from toolkit.hub._transfer.http import read_start
@@ -22,11 +21,11 @@ from toolkit.hub._transfer.retry import retry
 
 
 class UrlPrefix(Source):
-    def __init__(self, prefix: str, cache_dir: StrPath | None, offline: str | None) -> None:
+    def __init__(self, prefix: str, access: Access) -> None:
         self.label = redact(prefix)
-        self.offline = offline
+        self.offline = access.offline
         self._prefix = urlsplit(prefix)
-        self._cache_dir = cache_dir
+        self._access = access
         self._sizes: dict[str, int | None] = {}
         self._pinned: dict[str, Version | None] = {}
         self._pin_failure: HubError | None = None
@@ -86,8 +85,12 @@ class UrlPrefix(Source):
 
     def fetch_all(self, names: Sequence[str]) -> list[Path]:
         self.require_network([name for name in names if not self.cached(name)])
-        with Progress(names) as progress:
+        with Progress(names, self._access.tqdm_class) as progress:
             return in_parallel(lambda name: self._entry(name).fetch(progress, self._pinned.get(name)), names)
+
+    def fetch_again(self, name: str) -> Path:
+        with Progress([name], self._access.tqdm_class) as progress:
+            return self._entry(name).fetch(progress, force=True)
 
     def read_start(self, name: str, count: int) -> tuple[bytes, int | None]:
         self.require_network([name])
@@ -99,4 +102,4 @@ class UrlPrefix(Source):
 
     def _entry(self, name: str) -> CachedUrl:
         path = f"{self._prefix.path.rstrip('/')}/{quote(name)}"
-        return CachedUrl(self._prefix._replace(path=path).geturl(), self._cache_dir)
+        return CachedUrl(self._prefix._replace(path=path).geturl(), self._access.cache_dir)

@@ -40,6 +40,14 @@ class BusyError(UnreachableError):
     retry_after = 0
 
 
+class OfflineError(UnreachableError):
+    """The cache lacks the file, and a setting forbids requests."""
+
+
+class GatedRepoError(AccessDeniedError):
+    """The repo's terms have not been accepted."""
+
+
 class ReadOnlyCacheError(HubError, PermissionError):
     """The cache lacks the file, and cannot be written."""
 
@@ -72,7 +80,7 @@ def status_error(status: int, headers: Mapping[str, str], what: str) -> HubError
             f"{cannot} there is no such repo, and no such local path. If the repo is private, log in or pass token="
         )
     if code == "GatedRepo":
-        return AccessDeniedError(f"{cannot} the repo is gated. Accept its terms, then log in or pass token=")
+        return GatedRepoError(f"{cannot} the repo is gated. Accept its terms, then log in or pass token=")
     if phrase == "Access to this resource is disabled.":
         return AccessDeniedError(f"{cannot} the repo has been disabled")
     if phrase == "Invalid credentials in Authorization header":

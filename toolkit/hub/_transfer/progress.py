@@ -13,8 +13,9 @@ Report = Callable[[int, int | None], None]
 class Progress:
     """A bar of bytes. It appears with the first report, and only on a terminal or in a notebook."""
 
-    def __init__(self, names: Sequence[str], *, hidden: bool = False) -> None:
+    def __init__(self, names: Sequence[str], tqdm_class: type | None = None, *, hidden: bool = False) -> None:
         self._title = printable(names[0].rpartition("/")[2]) if len(names) == 1 else f"{len(names)} files"
+        self._tqdm_class = tqdm_class
         self._hidden = hidden
         self._done: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
@@ -27,8 +28,10 @@ class Progress:
             if self._bar is None:
                 from tqdm.auto import tqdm
 
-                disable = True if self._hidden else None  # None: wherever stderr is not a terminal
-                self._bar = tqdm(desc=self._title, total=size, unit="B", unit_scale=True, disable=disable)
+                # None hides the bar wherever stderr is not a terminal. The user's own class may report elsewhere.
+                disable = False if self._tqdm_class else self._hidden or None
+                make_bar = self._tqdm_class or tqdm
+                self._bar = make_bar(desc=self._title, total=size, unit="B", unit_scale=True, disable=disable)
                 self._bar.total = 0
             size = max(done, size or 0)
             self._bar.total += size - self._sizes.get(name, 0)
