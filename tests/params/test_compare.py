@@ -1,6 +1,7 @@
 """`compare_parameters`, against differences that the tests put there and against float64 arithmetic."""
 
 import copy
+import dataclasses
 import json
 import math
 import random
@@ -16,7 +17,7 @@ import torch
 from tests.support.models import loss_of, tiny_llama
 from toolkit.hub import open_checkpoint, read_headers
 from toolkit.params import compare_parameters
-from toolkit.params._diff import compare as _compare
+from toolkit.params._diff import compare, side
 
 
 def row_of(before, after):
@@ -28,7 +29,8 @@ def row_of(before, after):
 def test_differences_agree_with_float64(seed, monkeypatch, tmp_path):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    monkeypatch.setattr(_compare, "_PIECE_ELEMENTS", draw.choice([7, 64, 10_000]))
+    monkeypatch.setattr(side, "_PIECE_ELEMENTS", draw.choice([7, 64, 10_000]))
+    monkeypatch.setattr(compare, "_SMALL_ELEMENTS", draw.choice([0, 10_000]))
     dtype = draw.choice([torch.float64, torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int32])
     before = (10 * torch.randn(draw.randint(2, 30), 9)).to(dtype)
     after = before.double().clone()
@@ -43,6 +45,27 @@ def test_differences_agree_with_float64(seed, monkeypatch, tmp_path):
         assert row.status == ("reshaped" if grown else "changed")
         assert row.largest_difference == pytest.approx(difference.abs().max().item(), rel=1e-5)
         assert row.relative_difference == pytest.approx((difference.norm() / before.double().norm()).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_small_tensors_get_the_rows_that_they_would_get_one_by_one(seed, monkeypatch):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    usual = [torch.clone, torch.clone, lambda x: x + 1, lambda x: x * 1.001, torch.zeros_like]
+    odd = [lambda x: x / 0, lambda x: x * math.nan, lambda x: x * 1e-30, torch.Tensor.double, torch.flatten]
+    odd += [torch.Tensor.to_sparse, lambda x: x.t().contiguous().t(), lambda x: torch.nn.Parameter(x.float())]
+    before, after = {}, {}
+    for name in map(str, range(200)):
+        dtype = draw.choice([torch.float32, torch.bfloat16, torch.float64, torch.int64])
+        tensor = (9 * torch.randn(draw.choice([(), (3,), (2, 3), (0,)]))).to(dtype)
+        before[name], after[name] = (draw.choice(odd if draw.random() < 0.1 else usual)(tensor) for _ in range(2))
+    monkeypatch.setattr(compare, "_STACK_ELEMENTS", 24)
+    stacked = compare_parameters(before, after, tolerance=0.01).rows
+    monkeypatch.setattr(compare, "_SMALL_ELEMENTS", 0)
+    for row, expected in zip(stacked, compare_parameters(before, after, tolerance=0.01).rows, strict=True):
+        found, wanted = dataclasses.astuple(row), dataclasses.astuple(expected)
+        assert found[:-2] == wanted[:-2]
+        assert found[-2:] == wanted[-2:] or found[-2:] == pytest.approx(wanted[-2:], rel=1e-5, nan_ok=True)
 
 
 @pytest.mark.parametrize(

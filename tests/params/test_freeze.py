@@ -1,6 +1,7 @@
 import contextlib
 import fnmatch
 import io
+import random
 
 import pytest
 import torch
@@ -74,6 +75,19 @@ def test_patterns(deep, pattern, in_a_shell):
     expected = [name for name in names if any(fnmatch.fnmatchcase(name, shell) for shell in in_a_shell)]
     assert unfreeze(torch.nn.DataParallel(deep), pattern) == expected
     assert trainable(deep) == set(expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_many_wildcards_match_as_in_a_shell(deep, seed):
+    """Enough of them for the names to be indexed."""
+    draw, names = random.Random(seed), [name for name, _ in deep.named_parameters()]
+
+    def blurred(name):
+        return ".".join(draw.choice([part] * 4 + [f"{part[0]}*", f"?{part[1:]}"]) for part in name.split(".")[2:])
+
+    patterns = ["*.norm.weigh?"] * 20 + [f"*.{blurred(name)}" for name in draw.sample(names[1:-2], 12)]
+    expected = [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
+    assert freeze(deep, *patterns) == expected
 
 
 @pytest.mark.parametrize(

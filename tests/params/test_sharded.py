@@ -53,6 +53,26 @@ def observe(model):
     return seen
 
 
+def grouped(backend, variant):
+    """ZeRO-3's parameters are empty, and FSDP1's flat or empty."""
+    model = tiny_llama(**VARIANTS[variant])
+    if backend == "zero3":
+        backends.zero_init(model)
+    else:
+        model = backends.wrap(backend, model)
+    if backend == "fsdp2":
+        loss_of(model)  # which leaves gathered copies in the places of the root's parameters
+    try:
+        return report_of_groups(model)
+    except UnsupportedModelError as error:
+        return str(error)
+
+
+def report_of_groups(model):
+    groups = params.parameter_groups(model, weight_decay=0.1, lr={"lm_head": 0.5})
+    return params.optimizer_report(model, torch.optim.SGD(groups))
+
+
 def poison(backend):
     """Report after one element of one rank's gradient has become NaN."""
     from toolkit._inventory import inventory
@@ -126,6 +146,7 @@ def on_each_rank():
     available = [backend for backend in BACKENDS if backends.is_available(backend)]
     seen = {(b, v): observe(backends.wrap(b, tiny_llama(**VARIANTS[v]))) for b, v in CASES if b in available}
     seen |= {(backend, "nan"): poison(backend) for backend in available}
+    seen |= {(b, v, "groups"): grouped(b, v) for b, v in CASES if b in available and b not in ("zero1", "zero2")}
     seen |= torch_specials()
     if "zero3" in available and importlib.util.find_spec("bitsandbytes"):
         seen |= deepspeed_specials()
@@ -189,6 +210,17 @@ def test_gradients_and_weights_are_the_unsharded_models(seen, backend, variant):
         expected = [gradient.norm().item(), gradient.min().item(), gradient.max().item()]
         assert [row.norm, row.min, row.max] == pytest.approx(expected, rel=1e-3), row.name
     assert first["weights"] == pytest.approx({name: p.norm().item() for name, p in model.named_parameters()}, rel=1e-3)
+
+
+@pytest.mark.parametrize(("backend", "variant"), [case for case in CASES if case[0] not in ("zero1", "zero2")])
+def test_parameter_groups_are_the_unsharded_models(seen, backend, variant):
+    expected = report_of_groups(reference(variant))
+    for report in seen(backend, variant, "groups"):
+        if backend == "fsdp1":
+            assert "use_orig_params=True" in report
+        else:
+            assert report.ok
+            assert report == expected
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

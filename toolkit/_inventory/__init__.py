@@ -4,6 +4,7 @@ The walk reads metadata only, so it is safe on one rank alone. Each kind of shar
 Each quantised format is a row or a function in `_packing`, and `_unexplained` flags the formats that are not there.
 """
 
+from toolkit._inventory._declared import declared_shape
 from toolkit._inventory._entry import Entry, Inventory, entry_for
 from toolkit._inventory._experts import experts_in
 from toolkit._inventory._packing import may_be_packed
@@ -13,6 +14,7 @@ from toolkit._inventory._walk import inventory
 __all__ = [
     "Entry",
     "Inventory",
+    "declared_shape",
     "discount_overlaps",
     "entry_for",
     "experts_in",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -17,6 +17,7 @@ from toolkit._base.imports import is_dtensor
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
 
 class Shard(Protocol):
@@ -85,6 +86,11 @@ class Inventory:
     buffer_bytes: int = 0
     idle: int = 0  # elements in the experts that one token is not routed to
     dense_experts: tuple[str, ...] = ()  # the modules of experts for which no `top_k` was found, so that none is idle
+    modules: dict[str, Module] = field(default_factory=dict)  # by the prefix of their own names, such as `layers.0.`
+
+    def entry(self, position: int) -> Entry:
+        """One of `entries`, without the cost of the others."""
+        return named_entry(self.kinds[position], self.names[position], self.tensors[position])
 
     @cached_property
     def entries(self) -> list[Entry]:

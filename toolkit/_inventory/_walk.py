@@ -73,6 +73,7 @@ class _Walk:
         self._buffers: dict[int, Entry] = {}
         self._idle_fractions: dict[range, Fraction] = {}  # by the indices of each block's experts
         self._dense_experts: list[str] = []
+        self._modules: dict[str, Module] = {}
         self._ancestors: list[Module] = []
         self._in_experts = False
         # What the FSDP1 wrappers seen so far have flattened, by the id of the module that it came from.
@@ -83,13 +84,14 @@ class _Walk:
         self._storage_id = quick_storage_id()
 
     def visit(self, module: Module, prefix: str) -> None:
+        self._modules[prefix] = module  # a wrapper gives way to the module inside it
         parameters = own_parameters(module)
         if type(module) is self._linear_type:  # it declares a shape, but a weight of plain floats always explains that
             is_unmarked = len(parameters) == 2 and parameters.get("weight") is not None
         else:
             is_unmarked = vars(module).keys().isdisjoint(_MODULE_MARKS)
         may_be_plain = is_unmarked and not self._flattened and not own_buffers(module)
-        if not (may_be_plain and self._add_plain(parameters, prefix)):
+        if not (may_be_plain and (not parameters or self._add_plain(parameters, prefix))):
             layer = self._add_any(module, prefix)
             if layer.covers_children:
                 return
@@ -118,7 +120,8 @@ class _Walk:
             kinds = self._kinds[indices.start : indices.stop]
             idle += fraction * sum([kind.numel for kind in kinds if kind.tied_to is None])
         buffer_bytes = sum(entry.bytes for entry in buffers)
-        return Inventory(self._names, self._tensors, self._kinds, buffer_bytes, round(idle), tuple(self._dense_experts))
+        dense = tuple(self._dense_experts)
+        return Inventory(self._names, self._tensors, self._kinds, buffer_bytes, round(idle), dense, self._modules)
 
     def _visit_experts(self, experts: Module, prefix: str) -> None:
         start = len(self._names)

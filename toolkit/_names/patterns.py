@@ -5,35 +5,44 @@ of indices in each gap, and so claims every combination of them: a template need
 """
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 Indices = tuple[int, ...]
+Template = tuple[str, ...]  # the text around the gaps
+
+_INDEX = re.compile(r"\.(0|[1-9][0-9]*)(?=\.)")
 
 
 def fold(names: Iterable[str]) -> list[str]:
     """Patterns that expand to exactly `names`, in order of first appearance."""
-    return list(fold_with_members(names))
+    return [_filled(template, map(format_indices, product)) for template, product in _folded(names)]
 
 
 def fold_with_members(names: Iterable[str]) -> dict[str, list[str]]:
     """Each of `fold`'s patterns, with the names that it stands for."""
-    templates: dict[tuple[str | None, ...], set[Indices]] = defaultdict(set)  # None marks a gap
+    return {
+        _filled(template, map(format_indices, product)): [
+            _filled(template, map(str, indices)) for indices in itertools.product(*product)
+        ]
+        for template, product in _folded(names)
+    }
+
+
+def _folded(names: Iterable[str]) -> Iterator[tuple[Template, list[list[int]]]]:
+    templates: dict[Template, list[list[str]]] = defaultdict(list)
     for name in names:
-        parts = name.split(".")
-        template = tuple(None if is_index(part) else part for part in parts)
-        indices = tuple(int(part) for part in parts if is_index(part))
-        templates[template].add(indices)
-    members = {}
+        pieces = _INDEX.split(f".{name}.")
+        templates[tuple(pieces[::2])].append(pieces[1::2])
     for template, combinations in templates.items():
-        for product in _products(frozenset(combinations)):
-            pattern = _filled(template, map(format_indices, product))
-            members[pattern] = [_filled(template, map(str, indices)) for indices in itertools.product(*product)]
-    return members
+        for product in _products(frozenset([tuple(map(int, indices)) for indices in combinations])):
+            yield template, product
 
 
-def _filled(template: tuple[str | None, ...], fillings: Iterator[str]) -> str:
-    return ".".join(next(fillings) if part is None else part for part in template)
+def _filled(template: Template, fillings: Iterator[str]) -> str:
+    first, *others = template
+    return "".join([first, *(f".{next(fillings)}{text}" for text in others)])[1:-1]
 
 
 def is_index(part: str) -> bool:
@@ -60,6 +69,9 @@ def _products(combinations: frozenset[Indices]) -> Iterator[list[list[int]]]:
         factors, rest = stack.pop()
         if len(rest) == 1:
             yield factors + [[index] for index in next(iter(rest))]
+            continue
+        if len(next(iter(rest))) == 1:
+            yield [*factors, sorted([index for (index,) in rest])]
             continue
         tails: dict[int, set[Indices]] = defaultdict(set)
         for indices in rest:

@@ -16,6 +16,7 @@ from toolkit.params._structure.count import ParameterCount, count_parameters, pr
 from toolkit.params._structure.summary import summary
 from toolkit.params._structure.tree import LayerNode, display_parameters
 from toolkit.params._trainable.freezing import freeze, unfreeze
+from toolkit.params._trainable.groups import parameter_groups
 from toolkit.params._trainable.optimizers import OptimizerGroup, OptimizerReport, optimizer_report
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "gradient_report",
     "initializer_builder",
     "optimizer_report",
+    "parameter_groups",
     "pretty_print_trainable_parameters",
     "print_trainable_params",
     "summary",

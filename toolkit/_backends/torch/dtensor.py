@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from toolkit._base.imports import is_instance
+from toolkit._base.imports import default_group, is_instance
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,7 @@ def shards_of_gathered(model: Module) -> dict[int, Tensor]:
     From a forward pass until the next backward pass, a module may show the copy in the parameter's place.
     """
     shards = {}
-    for module in model.modules():
+    for module in model.modules() if default_group() is not None else ():
         if not is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
             continue
         state = cast("Any", module)._get_fsdp_state()

@@ -41,6 +41,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_marked_no_decay(parameter: object) -> bool:
+    """The mark by which mamba_ssm and flash-linear-attention keep a parameter from weight decay."""
+    return bool(getattr(parameter, "_no_weight_decay", False))
+
+
 def is_frozen_script(module: Module) -> bool:
     """Whether `torch.jit.freeze` has turned this module's parameters into constants. It also deletes `training`."""
     return "_c" in vars(module) and not hasattr(module, "training")

@@ -22,12 +22,14 @@ def find_entries(before: Shapes, after: Shapes, key: str) -> Prefixes:
     return max(options, key=lambda starts: len(inside(before, starts[0]).keys() & inside(after, starts[1]).keys()))
 
 
+def mostly_agree(before: Mapping[str, object], after: Mapping[str, object]) -> bool:
+    return 2 * len(before.keys() & after.keys()) > min(len(before), len(after))
+
+
 def find_prefixes(before: Shapes, after: Shapes) -> Prefixes:
-    """The start of the names under which each side has the model. It is empty where most names agree as they are."""
-    options = [(len(before.keys() & after.keys()), ("", ""))]
-    if 2 * options[0][0] <= min(len(before), len(after)):
-        options += _matches(before, after)
-        options += [(count, (old, new)) for count, (new, old) in _matches(after, before)]
+    """The start of the names under which each side has the model."""
+    options = [(len(before.keys() & after.keys()), ("", "")), *_matches(before, after)]
+    options += [(count, (old, new)) for count, (new, old) in _matches(after, before)]
     return max(options, key=lambda option: option[0])[1]
 
 

@@ -18,7 +18,7 @@ def bare_names(names: Collection[str]) -> dict[str, str]:
     """Each saved name by its bare one. Two names that would become one both stay as they are."""
     everything = " ".join(names)  # one search spares most models the work below
     if not any(hint in everything for hint in _HINTS):
-        return {name: name for name in names}
+        return dict(zip(names, names, strict=True))
     bare = {name: without_wrappers(name) for name in names}
     # Where peft trains a copy of a whole module, the copy is the module, and the frozen original is not in use.
     trained_copies = set(bare.values())

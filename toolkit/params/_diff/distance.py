@@ -58,6 +58,38 @@ def measure(pairs: Iterable[tuple[Tensor, Tensor]]) -> Difference:
     return Difference(largest, relative, is_changed or has_underflowed)
 
 
+def measure_stacked(before: list[Tensor], after: list[Tensor]) -> list[tuple[float, float] | None]:
+    """The largest and the relative difference of each pair, where `before` has one shape and all have one dtype.
+
+    What needs the care of `measure` gives None, such as a NaN. If the tensors cannot be stacked, the list is empty.
+    """
+    import torch
+
+    try:
+        with torch.no_grad():
+            old, new = torch.stack(before), torch.stack(after)
+        if old.shape != new.shape or not (old.layout is new.layout is torch.strided) or old.is_quantized:
+            return []
+        old, new = next(paired([old.reshape(-1)], [new.reshape(-1)]))
+        if _have_the_same_bits(old, new):
+            return [(0.0, 0.0)] * len(before)
+    except RuntimeError:  # they are on several devices or on meta, or some were reshaped
+        return []
+    if old.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return []
+    old = old.view(len(before), -1).float()
+    difference = new.view_as(old).float() - old
+    sums = torch.stack([difference.abs().amax(1), difference.square().sum(1), old.square().sum(1)], dim=1).tolist()
+    return [_distances(*row) for row in sums]
+
+
+def _distances(largest: float, squared_difference: float, squared_before: float) -> tuple[float, float] | None:
+    if largest == 0:
+        return 0.0, 0.0
+    is_in_range = 0 < squared_difference < math.inf and 0 < squared_before < math.inf
+    return (largest, math.sqrt(squared_difference / squared_before)) if is_in_range else None
+
+
 def _have_the_same_bits(old: Tensor, new: Tensor) -> bool:
     import torch
 

@@ -38,6 +38,13 @@ class DiffRow(Result):
         return None not in (self.dtype_before, self.dtype_after) and self.dtype_before != self.dtype_after
 
 
+def copy_as(row: DiffRow, name: str) -> DiffRow:
+    """`dataclasses.replace`, without the constructor, which takes longer than comparing two small tensors."""
+    copy = object.__new__(DiffRow)
+    copy.__dict__.update(row.__dict__, name=name)
+    return copy
+
+
 @dataclass(frozen=True)
 class ParameterDiff(TabularResult):
     """What `compare_parameters` found. A name is either changed, unchanged, added, removed or reshaped."""

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from toolkit._backends import ddp, deepspeed
 from toolkit._backends.torch import dtensor
-from toolkit._base.imports import is_tensor
-from toolkit._base.text import abridge
-from toolkit._inventory import Entry, inventory
-from toolkit._names.patterns import fold
+from toolkit._base.imports import default_group
+from toolkit._inventory import Entry, Inventory, inventory
+from toolkit._names.misfit import folded
 from toolkit.errors import UnsupportedModelError
-from toolkit.params._trainable.matching import match_names
+from toolkit.params._trainable.matching import NameIndex
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -68,29 +66,37 @@ def unfreeze(model: Module, *patterns: str) -> list[str]:
 
 
 def _set_trainable(model: Module, patterns: Sequence[str], *, trainable: bool) -> list[str]:
-    found = inventory(model)
-    by_name = {entry.name: entry for entry in found.entries}
-    names = match_names(list(by_name), patterns)
-    chosen = {by_name[name].original for name in names}
-    changing = [entry for entry in found.parameters if entry in chosen and entry.trainable != trainable]
-    if trainable:
-        _check_differentiable(changing)
-    _check_separable(changing, others=[entry for entry in found.parameters if entry not in chosen])
-    _check_not_in_zero(changing)
-    _check_ddp_follows(changing, trainable=trainable)
+    import torch
 
-    tensors = [entry.tensor for entry in chosen if is_tensor(entry.tensor)]
+    found = inventory(model)
+    positions = NameIndex(found.names).find(patterns)
+    # A kind without a tensor is shared by plain parameters, which only DDP could object to.
+    if default_group() is not None or any(found.kinds[position].tensor is not None for position in positions):
+        _check_change(found, positions, trainable=trainable)
+    tensors = [tensor for position in positions if isinstance(tensor := found.tensors[position], torch.Tensor)]
     shards = dtensor.shards_of_gathered(model)
     tensors += [shards[id(tensor)] for tensor in tensors if id(tensor) in shards]
-    with contextlib.ExitStack() as undo:  # in case of Ctrl-C
+    flags, gradients = [tensor.requires_grad for tensor in tensors], [tensor.grad for tensor in tensors]
+    try:
         for tensor in tensors:
-            undo.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
             tensor.requires_grad = trainable
             if not trainable:
-                undo.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None  # optimizers step on whatever has a gradient, frozen or not
-        undo.pop_all()
-    return names
+    except BaseException:  # such as Ctrl-C
+        for tensor, flag, gradient in zip(tensors, flags, gradients, strict=True):
+            tensor.requires_grad, tensor.grad = flag, gradient
+        raise
+    return [found.names[position] for position in positions]
+
+
+def _check_change(found: Inventory, positions: list[int], *, trainable: bool) -> None:
+    chosen = dict.fromkeys(found.entry(position).original for position in positions)
+    changing = [entry for entry in chosen if entry.trainable != trainable]
+    if trainable:
+        _check_differentiable(changing)
+    _check_separable(changing, others=[kind for kind in found.kinds if kind.shard and kind.original not in chosen])
+    _check_not_in_zero(changing)
+    _check_ddp_follows(changing, trainable=trainable)
 
 
 def _check_differentiable(entries: list[Entry]) -> None:
@@ -148,4 +154,4 @@ def _check_ddp_follows(entries: list[Entry], *, trainable: bool) -> None:
 
 
 def _listed(entries: list[Entry]) -> str:
-    return abridge(fold(entry.name for entry in entries), 4)
+    return folded([entry.name for entry in entries])

@@ -1,4 +1,4 @@
-"""Finding the parameters that a pattern names: the reverse of `_patterns.fold`.
+"""Finding the parameters that a pattern names: the reverse of `_names.patterns.fold`.
 
 A pattern is first read as `fold` writes one, with nothing special in it but sets of indices such as `[0,2,5-7]`. Only
 if that finds nothing are `*`, `?` and `[abc]` read as a shell would, so a name that contains them still finds itself.
@@ -6,11 +6,14 @@ if that finds nothing are `*`, `?` and `[abc]` read as a shell would, so a name 
 
 from __future__ import annotations
 
+import bisect
 import difflib
 import fnmatch
+import functools
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 from toolkit._base.text import abridge, printable
 from toolkit._names.patterns import fold, is_index
@@ -21,21 +24,10 @@ _INDEX_SET = re.compile(rf"\[{_RUN}(?:,{_RUN})*\]")
 # Stands for a set of indices while fnmatch translates the rest. `printable` has removed it from names and patterns.
 _GAP = "\0"
 _MOST_SUGGESTIONS = 3
+_SCANS_PER_INDEX = 16  # indexing the names costs about as much as matching them this many times
 
 
-def match_names(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """Those of `names` that any pattern matches, in order. A pattern that matches none raises `ValueError`."""
-    index = _NameIndex(names)
-    matched: set[str] = set()
-    for pattern in _lines_of(patterns):
-        found = index.literal_matches(pattern) or index.wildcard_matches(pattern)
-        if not found:
-            raise ValueError(f"the pattern {pattern!r} matches no parameter or module; {index.advice(pattern)}")
-        matched.update(found)
-    return [name for name in names if name in matched]
-
-
-def _lines_of(patterns: Sequence[str]) -> list[str]:
+def _lines_of(patterns: Sequence[object]) -> list[str]:
     """One pattern for each line, so that a whole printout can be pasted as one string."""
     if not patterns:
         raise TypeError("expected at least one pattern, such as 'lm_head', or '*' for the whole model")
@@ -49,62 +41,98 @@ def _lines_of(patterns: Sequence[str]) -> list[str]:
     return lines
 
 
-class _NameIndex:
-    """A model's names as they print. A path is the start of a name up to a dot, such as `"layers.0."`."""
+class NameIndex:
+    """Finds names by pattern, in a time that follows the names found and not the size of the model.
+
+    A path is a name as it prints, with a dot after it, so that "layers.1." is no prefix of "layers.10.". The paths are
+    sorted, and those under a module are a range that bisection finds. That does not help a pattern that starts with a
+    wildcard, so if there are many of those, the paths are also indexed by the parts that they contain.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._full_paths = {name: f"{printable(name)}." for name in names}
-        self._names_under: dict[str, list[str]] = defaultdict(list)
-        self._indices_after: dict[str, set[str]] = defaultdict(set)
-        for name in names:
-            path = ""
-            for part in printable(name).split("."):
-                if is_index(part):
-                    self._indices_after[path].add(part)
-                path += f"{part}."
-                self._names_under[path].append(name)
+        is_printable = "".join(names).isprintable()
+        paths = [f"{name if is_printable else printable(name)}." for name in names]
+        self._positions = sorted(range(len(names)), key=paths.__getitem__)
+        self._paths = [paths[position] for position in self._positions]
+        self._scanned = 0
 
-    def literal_matches(self, pattern: str) -> list[str]:
-        paths = [""]
+    def find(self, patterns: Sequence[object]) -> list[int]:
+        """The positions in `names` that any pattern matches, in order. One that matches none raises `ValueError`."""
+        matched: set[int] = set()
+        for pattern in _lines_of(patterns):
+            found = self._literal_matches(pattern) or self._wildcard_matches(pattern)
+            if not found:
+                raise ValueError(f"the pattern {pattern!r} matches no parameter or module; {self._advice(pattern)}")
+            matched.update(found)
+        return sorted([self._positions[rank] for rank in matched])
+
+    def _starting_with(self, prefix: str) -> range:
+        first = bisect.bisect_left(self._paths, prefix)
+        return range(first, bisect.bisect_left(self._paths, prefix + "\U0010ffff", first))
+
+    def _literal_matches(self, pattern: str) -> list[int]:
+        prefixes = [""]
         for part in pattern.split("."):
             longer = []
-            for path in paths:
-                if f"{path}{part}." in self._names_under:
-                    longer.append(f"{path}{part}.")
+            for prefix in prefixes:
+                if self._starting_with(f"{prefix}{part}."):
+                    longer.append(f"{prefix}{part}.")
                 elif _INDEX_SET.fullmatch(part):
-                    longer += [f"{path}{index}." for index in _members(part, self._indices_after.get(path, ()))]
-            paths = longer
-        return [name for path in paths for name in self._names_under[path]]
+                    longer += [f"{prefix}{index}." for index in self._members(part)]
+            prefixes = longer
+        return [rank for prefix in prefixes for rank in self._starting_with(prefix)]
 
-    def wildcard_matches(self, pattern: str) -> list[str]:
+    def _wildcard_matches(self, pattern: str) -> list[int]:
         parts = pattern.split(".")
         with_gaps = ".".join(_GAP if _INDEX_SET.fullmatch(part) else part for part in parts)
-        # With a dot after both, the pattern ends where a part of the name does: "layers.1." is not in "layers.10.".
         expression = fnmatch.translate(f"{with_gaps}.*")
-        indices = set().union(*self._indices_after.values())
         for index_set in filter(_INDEX_SET.fullmatch, parts):
-            choices = "|".join(_members(index_set, indices)) or "(?!)"  # the latter never matches
+            choices = "|".join(self._members(index_set)) or "(?!)"  # the latter never matches
             expression = expression.replace(_GAP, f"(?:{choices})", 1)
-        matches = re.compile(expression).match
-        return [name for name, path in self._full_paths.items() if matches(path)]
+        matches, paths = re.compile(expression).match, self._paths
+        return [rank for rank in self._candidates(with_gaps) if matches(paths[rank])]
 
-    def advice(self, pattern: str) -> str:
+    def _candidates(self, pattern: str) -> Sequence[int]:
+        """Some paths, as few as is cheap to find, that include all which the pattern matches."""
+        starred = re.sub(rf"\[.*\]|[?{_GAP}]", "*", pattern)
+        options: list[Sequence[int]] = [self._starting_with(starred.partition("*")[0])]
+        self._scanned += len(options[0])
+        if self._scanned > _SCANS_PER_INDEX * len(self._paths):
+            options += [self._containing.get(run, ()) for run in _runs(starred) if "*" not in run]
+        return min(options, key=len)
+
+    @functools.cached_property
+    def _containing(self) -> dict[str, list[int]]:
+        ranks = defaultdict(list)
+        for rank, path in enumerate(self._paths):
+            for run in set(_runs(path)):
+                ranks[run].append(rank)
+        return ranks
+
+    @functools.cached_property
+    def _indices(self) -> list[int]:
+        return sorted(map(int, filter(is_index, set("".join(self._paths).split(".")))))
+
+    def _members(self, index_set: str) -> Iterator[str]:
+        """The indices in a set such as `[0,2,5-7]` that any name has."""
+        for run in index_set[1:-1].split(","):
+            first, _, last = run.partition("-")
+            start, stop = (bisect.bisect_left(self._indices, end) for end in (int(first), int(last or first) + 1))
+            yield from map(str, self._indices[start:stop])
+
+    def _advice(self, pattern: str) -> str:
         """What the user may have meant by a pattern that matches nothing."""
-        deeper = self.wildcard_matches(f"*.{pattern}")
+        deeper = sorted(self._wildcard_matches(f"*.{pattern}"), key=self._positions.__getitem__)
         if deeper:
-            examples = abridge(fold(deeper), _MOST_SUGGESTIONS)
+            examples = abridge(fold(self._paths[rank][:-1] for rank in deeper), _MOST_SUGGESTIONS)
             return f"patterns start at the top of the model, and {'*.' + pattern!r} would match {examples}"
-        known = [path.removesuffix(".") for path in self._names_under]
+        known = {path[: dot.start()] for path in self._paths for dot in re.finditer(r"\.", path)}
         if not known:
             return "the model has no parameters"
-        nearest = difflib.get_close_matches(pattern, known, _MOST_SUGGESTIONS, cutoff=0)
-        return f"the nearest names are {abridge(nearest)}"
+        return f"the nearest names are {abridge(difflib.get_close_matches(pattern, known, _MOST_SUGGESTIONS, 0))}"
 
 
-def _members(index_set: str, indices: Iterable[str]) -> list[str]:
-    """Those of `indices` that are in a set such as `[0,2,5-7]`."""
-    runs = []
-    for run in index_set[1:-1].split(","):
-        first, _, last = run.partition("-")
-        runs.append(range(int(first), int(last or first) + 1))
-    return [index for index in indices if any(int(index) in run for run in runs)]
+def _runs(path: str) -> list[str]:
+    """Each part between dots, and each pair of neighbouring parts."""
+    parts = path.split(".")
+    return parts + [f"{first}.{second}" for first, second in itertools.pairwise(parts)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, SupportsFloat
@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, SupportsFloat
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import dtensor
 from toolkit._backends.wrappers import optimizer_layers
+from toolkit._base.imports import default_group
 from toolkit._base.results import Result, TabularResult
 from toolkit._base.text import Table, abridge, counted
-from toolkit._inventory import Entry, inventory
+from toolkit._inventory import Inventory, inventory
 from toolkit._names.patterns import fold
 
 if TYPE_CHECKING:
@@ -108,33 +109,36 @@ def optimizer_report(model: Module, optimizer: Optimizer | Iterable[Optimizer]) 
     Raises:
         TypeError: `model` is not a module, or `optimizer` is none of those.
     """
-    parameters = inventory(model).parameters
+    found = inventory(model)
+    names, kinds = found.names, found.kinds
     shards = dtensor.shards_of_gathered(model)
-    entries_of: dict[int, list[Entry]] = defaultdict(list)  # an FSDP1 flat parameter is the tensor of several
-    for entry in parameters:
-        stepped = shards.get(id(entry.tensor), entry.tensor)
-        entries_of[id(stepped)].append(entry)
+    parameters = [position for position, kind in enumerate(kinds) if kind.tied_to is None]
+    positions_of: dict[int, tuple[int, ...]] = {}  # an FSDP1 flat parameter is the tensor of several
+    for position in parameters:
+        tensor = found.tensors[position]
+        stepped = id(shards.get(id(tensor), tensor))
+        positions_of[stepped] = (*positions_of.get(stepped, ()), position)
 
     groups = []
-    times_held: Counter[Entry] = Counter()
+    times_held: Counter[int] = Counter()
     foreign = set()
     for kind, settings, tensors in _groups(model, optimizer):
-        held = [entry for tensor in tensors for entry in entries_of.get(id(tensor), [])]
+        held = [position for key in map(id, tensors) for position in positions_of.get(key, ())]
         times_held.update(held)
-        foreign |= {id(tensor) for tensor in tensors if id(tensor) not in entries_of}
-        groups.append(_describe(kind, settings, list(dict.fromkeys(held))))
+        foreign |= set(map(id, tensors)).difference(positions_of)
+        groups.append(_describe(kind, settings, found, list(dict.fromkeys(held))))
     return OptimizerReport(
         groups=tuple(groups),
-        missing=tuple(entry.name for entry in parameters if entry.trainable and not times_held[entry]),
-        frozen=tuple(entry.name for entry in parameters if times_held[entry] and not entry.trainable),
+        missing=tuple(names[at] for at in parameters if at not in times_held and kinds[at].trainable),
+        frozen=tuple(names[at] for at in parameters if not kinds[at].trainable and at in times_held),
         foreign=len(foreign),
-        repeated=tuple(entry.name for entry in parameters if times_held[entry] > 1),
+        repeated=tuple(names[at] for at in sorted(at for at, times in times_held.items() if times > 1)),
     )
 
 
 def _groups(model: Module, given: object) -> Iterator[tuple[str, Mapping[str, SupportsFloat | None], list[Tensor]]]:
     """For each group, the name of its optimizer's class, its settings, and the tensors that it was given."""
-    owner = deepspeed.optimizer_of(model)
+    owner = deepspeed.optimizer_of(model) if default_group() is not None else None
     for optimizer in _as_list(given):
         layers = optimizer_layers(optimizer)
         innermost = layers[-1]
@@ -156,7 +160,9 @@ def _as_list(given: object) -> list[object]:
     return [given]
 
 
-def _describe(kind: str, settings: Mapping[str, SupportsFloat | None], held: list[Entry]) -> OptimizerGroup:
+def _describe(
+    kind: str, settings: Mapping[str, SupportsFloat | None], found: Inventory, held: list[int]
+) -> OptimizerGroup:
     lr = settings.get("lr")  # a tensor in a capturable optimizer, and None in Adafactor with relative steps
     weight_decay = settings.get("weight_decay")
     return OptimizerGroup(
@@ -164,6 +170,6 @@ def _describe(kind: str, settings: Mapping[str, SupportsFloat | None], held: lis
         lr=None if lr is None else float(lr),
         weight_decay=None if weight_decay is None else float(weight_decay),
         tensors=len(held),
-        parameters=sum(entry.numel for entry in held),
-        patterns=tuple(fold(entry.name for entry in held)),
+        parameters=sum([found.kinds[position].numel for position in held]),
+        patterns=tuple(fold(map(found.names.__getitem__, held))),
     )
