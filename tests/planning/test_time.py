@@ -76,6 +76,12 @@ def test_what_no_published_run_supports_gets_a_wider_range():
     assert (usual.notes, moe.notes[-1].endswith("do not cover: this card, experts.")) == ((), True)
 
 
+def test_a_run_that_does_not_fit_gets_a_note():
+    small, large = (estimate_time(SMALL, 2048, batch_size=size, device="RTX 4090") for size in (1, 64))
+    assert small.notes == ()
+    assert large.notes[0].startswith("This run does not fit: it needs ")
+
+
 def test_a_trainer_is_priced_as_its_keywords(tmp_path):
     trainer = make_trainer(tmp_path, tiny_llama(), sequences([64] * 4), per_device_train_batch_size=4, bf16=True)
     by_keywords = estimate_time(trainer.model, 64, batch_size=4, device="H100")

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from toolkit._tracing.optimizer import OptimizerTrace
     from toolkit._tracing.trace import Trace
 
-Trainable: TypeAlias = "ConfigLike | Trainer"
+Trainable: TypeAlias = "ConfigLike | Trainer | Job"
+"""What an estimate is about. Users never make a `Job`: see `Job.of`."""
 Step: TypeAlias = Callable[[Any, Any], object]
 """`step(model, batch)` returns the loss."""
 Fetch: TypeAlias = Callable[[str, str], "str | os.PathLike[str] | None"]
@@ -111,7 +112,7 @@ class Job:
     @classmethod
     def of(
         cls,
-        source: Trainable | Job,
+        source: Trainable,
         seq_len: int | None,
         inputs: object,
         step: Step | None,

@@ -95,7 +95,7 @@ def plan_training(
             fitting = search.fitting(is_offloaded=True)
         found = []
         for job, own_setup, size, memory in fitting:
-            time = estimate_time(cast(Any, job), batch_size=size, **cast(Any, for_time))
+            time = estimate_time(job, batch_size=size, **cast(Any, for_time))
             hours = None if tokens is None else time.hours(tokens)
             cost = None if hours is None or price is None else hours * devices * price
             found.append(PlanOption(method, {"batch_size": size, **own_setup}, size, memory, time, hours, cost))
@@ -144,7 +144,7 @@ class _Search:
         leanest, placement = next(self._choices()), Placement(self.setup.get("sharding") or "fsdp")
         devices = 2 * self.setup["devices"]
         while devices <= _MOST_DEVICES:
-            if self._memory(self._job(leanest, placement, devices), self.batch_size or 1).fits:
+            if estimate_memory(self._job(leanest, placement, devices), batch_size=self.batch_size or 1).fits:
                 return int(devices)
             devices *= 2
         return None
@@ -184,11 +184,8 @@ class _Search:
             jobs.append(moved)
         return moved
 
-    def _memory(self, job: Job, batch_size: int) -> MemoryEstimate:
-        return estimate_memory(cast(Any, job), batch_size=batch_size)
-
     def _largest_batch(self, job: Job) -> tuple[int, MemoryEstimate] | None:
-        least = self._memory(job, self.batch_size or 1)
+        least = estimate_memory(job, batch_size=self.batch_size or 1)
         if not least.fits or least.capacity is None:
             return None
         if self.batch_size is not None:
@@ -200,7 +197,7 @@ class _Search:
         size = _power_of_two_below(min(most, 1 + (least.capacity - least.required) / per_example))
         size = max(size, 2)
         while best[0] < size <= most:
-            memory = self._memory(job, size)
+            memory = estimate_memory(job, batch_size=size)
             slope = (memory.required - best[1].required) / (size - best[0])
             room = (least.capacity - memory.required) / slope if slope > 0 else size
             best = (size, memory) if memory.fits else best

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Unpack
 
 from toolkit import hub
+from toolkit._base.text import format_bytes
 from toolkit._devices.names import has_any_word
 from toolkit._runs.arguments import Arguments
 from toolkit._runs.spec import RunSpec, Setup
 from toolkit._tracing.job import DEFAULT_BATCH_SIZE, Job, Step, Trainable, given_batch_size
 from toolkit.errors import UnsupportedModelError
+from toolkit.memory import estimate_memory
 from toolkit.planning._machine import Interconnect, Machine, find_machine
 from toolkit.planning._result import TimeEstimate
 
@@ -86,6 +88,10 @@ def estimate_time(
         notes.append(
             f"The range is wider than usual, since the runs behind the forecast do not cover: {', '.join(untried)}."
         )
+    memory = estimate_memory(job, batch_size=size or DEFAULT_BATCH_SIZE)
+    if memory.fits is False:
+        needed, capacity = format_bytes(memory.required), format_bytes(memory.capacity or 0)
+        notes.insert(0, f"This run does not fit: it needs {needed} of {capacity}. plan_training finds those that do.")
     low, high = _WIDER_RANGE if untried else _RANGE
     return TimeEstimate(
         step_seconds=seconds,
