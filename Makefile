@@ -12,12 +12,14 @@ demo: .venv/.demo
 	@.venv/bin/python examples/tour.py $(ARGS)
 
 test: .venv/.test
+	@.venv/bin/python -m compileall -q toolkit  # once, for the hundreds of processes that the tests start
 	.venv/bin/python $(PYTEST) $(ARGS)
 
 test-quick: .venv/.test
 	@.venv/bin/python $(PYTEST) -m "not download" $(addprefix --ignore-glob=,$(SLOW_TESTS)) $(ARGS)
 
 test-oldest: .venv-oldest/.oldest
+	@.venv-oldest/bin/python -m compileall -q toolkit
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
 
 lint: .venv/.lint

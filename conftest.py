@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -14,6 +15,13 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector_old_objects():
+    """With torch and transformers loaded, a full collection takes a second, and many tests set one off."""
+    gc.collect()
+    gc.freeze()
 
 
 @functools.cache

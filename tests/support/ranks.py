@@ -4,6 +4,7 @@ A launch costs seconds, so a test file runs all its scenarios in one, from a mod
 tests assert on what the ranks returned.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -63,12 +64,16 @@ def init_deepspeed():
 
 
 def _serve(folder):
+    gc.disable()  # while importing, which makes millions of objects that stay
     import torch.distributed as dist
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
     module, name, args = pickle.loads((folder / "call").read_bytes())
-    result = getattr(importlib.import_module(module), name)(*args)
+    function = getattr(importlib.import_module(module), name)
+    gc.freeze()
+    gc.enable()
+    result = function(*args)
     (folder / f"{rank}.result").write_bytes(pickle.dumps(result))
     dist.barrier()
 
