@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -59,13 +60,18 @@ def dtype_byte_size(dtype: DTypeLike) -> int:
     size = getattr(dtype, "itemsize", None)
     if isinstance(size, int):
         return size
-    name = dtype_name(dtype)
-    if name == "bool":
-        return 1
+    size = _size_by_name(dtype_name(dtype))
+    if size is None:
+        raise ValueError(f"unknown dtype {dtype!r}; expected a torch or numpy dtype, or a name such as 'bf16'")
+    return size
+
+
+@functools.lru_cache(maxsize=256)  # a checkpoint's reader asks several times for each tensor
+def _size_by_name(name: str) -> int | None:
     for family in _FAMILIES:
         if match := re.fullmatch(family, name):
             return max(1, int(match[1]) // 8)
-    raise ValueError(f"unknown dtype {dtype!r}; expected a torch or numpy dtype, or a name such as 'bf16' or 'int8'")
+    return 1 if name == "bool" else None
 
 
 def convert_ndarray_dtype(np_array: NDArray[np.generic], target_dtype: DTypeLike) -> NDArray[np.generic]:

@@ -1,4 +1,4 @@
-"""The C library's own buffers, in which `printf` output waits unseen by Python.
+"""The C library: its own buffers, in which `printf` output waits unseen by Python, and advice on memory.
 
 Run on glibc 2.36.
 """
@@ -6,6 +6,7 @@ Run on glibc 2.36.
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import sys
 from typing import Literal
@@ -39,6 +40,13 @@ def buffering(name: StreamName) -> int:
 def set_buffering(name: StreamName, mode: int) -> None:
     buffer = None if mode == UNBUFFERED else _buffer(name)
     _libc().setvbuf(_file(name), buffer, mode, ctypes.c_size_t(_BUFFER_BYTES))
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask Linux to back this memory with huge pages, as numpy does for its large arrays. A refusal is harmless."""
+    if sys.platform == "linux":
+        skipped = -address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from toolkit._names.saves import MANAGED_SAVE, MANIFEST, Manifest
 from toolkit.errors import CorruptFileError
 
 LOCK = ".lock"
+_BUFFER_BYTES = 2**18  # gathers small tensors into one write
 _LEFTOVER = re.compile(r"\.(saving|deleting)-[0-9a-f]{16}")
 
 
@@ -81,7 +82,7 @@ def delete(path: Path) -> None:
 
 
 def write_synced(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    with path.open("wb") as file:
+    with path.open("wb", buffering=_BUFFER_BYTES) as file:
         for piece in pieces:
             file.write(piece)
         file.flush()

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import io
 import json
-import tempfile
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -99,33 +99,50 @@ class Saving:
         }
 
     def _write_skeleton(self, path: Path) -> None:
-        """It is read back at once, so that what could not be resumed shows now and not after the crash."""
+        """What could not be resumed should show now and not after the crash, so its unusual parts are read back."""
         if not _survives(self._skeleton, path):
             parts = leaves({**self._skeleton["objects"], "extra": self._extra})
-            with tempfile.TemporaryDirectory() as scratch:
-                culprit = next(
-                    (name for name in parts if not _survives({"": parts[name]}, Path(scratch, "part"))), None
-                )
+            culprit = next((name for name in parts if not _survives(parts[name], path)), None)
             what = f"{culprit} is a {type(parts[culprit]).__name__}, which" if culprit else "a part of the state"
             raise TypeError(
                 f"{what} could be loaded only by running code, so nothing was saved. Use tensors, arrays, numbers and "
                 "strings, in plain dicts, lists and tuples"
             )
+        write_synced(path, [_pickled(self._skeleton)])
 
 
-def _survives(value: object, path: Path) -> bool:
+def _pickled(value: object) -> bytes:
     import torch
 
+    torch.save(value, pickled := io.BytesIO())
+    return pickled.getvalue()
+
+
+def _survives(value: object, scratch: Path) -> bool:
     try:
-        torch.save(value, pickled := io.BytesIO())
+        pickled = _pickled({"parts": _unusual([value])})
     except Exception:  # pickling runs the object's own code
         return False
-    write_synced(path, [pickled.getvalue()])
+    scratch.write_bytes(pickled)
     try:
-        hub.load_checkpoint(path)
+        hub.load_checkpoint(scratch)
     except CorruptFileError:
         return False
     return True
+
+
+def _unusual(values: Iterable[Any]) -> list[object]:
+    """All that is nested in `values` but text, small numbers and plain containers, which always load."""
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is dict or kind is OrderedDict:
+            found += _unusual([*value, *value.values(), *getattr(value, "__dict__", {}).values()])
+        elif kind is list or kind is tuple:
+            found += _unusual(value)
+        elif not (kind is str or kind is float or value is None or (kind is int and abs(value) < 2**64)):
+            found.append(value)
+    return found
 
 
 def bare_state(value: Stateful) -> Any:

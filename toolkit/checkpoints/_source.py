@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from toolkit._inventory.ties import identity
 if TYPE_CHECKING:
     from torch import Tensor
 
-_PIECE_ELEMENTS = 2**18  # small enough to stay in the CPU's cache between the read and the copy
+_PIECE_ELEMENTS = 2**18
 
 
 class SavedTensors:
@@ -69,14 +68,11 @@ class SavedTensors:
         import torch
 
         is_plain = type(target) in (torch.Tensor, torch.nn.Parameter) and target.layout is torch.strided
-        if self._headers is None or not (is_plain and target.is_contiguous()) or target.is_quantized:
+        can_stream = self._headers is not None and is_plain and target.is_contiguous() and not target.is_quantized
+        if can_stream and self._headers[name].shape == target.shape:
+            self._values.read_into(name, target)
+        else:
             copy_whole(self.read(name), target)
-            return
-        flat, start = target.view(-1), 0
-        with contextlib.closing(self._values.pieces(name, _PIECE_ELEMENTS)) as pieces:
-            for piece in pieces:
-                flat[start : start + len(piece)].copy_(piece)
-                start += len(piece)
 
 
 def copy_whole(value: Any, target: Any) -> None:

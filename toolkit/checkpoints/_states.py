@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import ctypes
+import functools
 import json
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -16,6 +17,7 @@ from toolkit._base.imports import is_dtensor, is_tensor
 from toolkit._inventory.ties import identity
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _MARK = "__tensor__:"
@@ -56,8 +58,8 @@ def take_apart(state: object, name_of: Callable[[str], str]) -> tuple[object, di
     def replace(path: str, value: object) -> object:
         if not is_tensor(value):
             return _MARK + json.dumps(value) if isinstance(value, str) and value.startswith(_MARK) else value
-        is_sharded = is_dtensor(value)
-        if not (is_sharded or _is_plain(value) or _is_plain(value := value.detach())):
+        is_sharded = not (is_plain := _is_plain(value)) and is_dtensor(value)
+        if not (is_plain or is_sharded or _is_plain(value := value.detach())):
             return value  # `detach` makes a plain tensor of a subclass of Parameter, as bitsandbytes has
         if value.is_meta:
             raise ValueError(f"{name_of(path)} is on the meta device, and has no values to save")
@@ -66,10 +68,15 @@ def take_apart(state: object, name_of: Callable[[str], str]) -> tuple[object, di
             while name in tensors:  # as for the keys 0 and "0"
                 name += "_"
             names[key], tensors[name] = name, value.detach() if value.requires_grad else value
-        slot = Slot(names[key], value.shape, dtype_name(value.dtype), value.device.type, is_sharded)
-        return _MARK + json.dumps(slot)
+        return f"{_MARK}[{json.dumps(names[key])}, {_rest_of_slot(value.shape, value.dtype, value.device, is_sharded)}"
 
     return map_leaves(replace, state), tensors
+
+
+@functools.lru_cache(maxsize=1024)
+def _rest_of_slot(shape: torch.Size, dtype: torch.dtype, device: torch.device, is_sharded: bool) -> str:
+    """The JSON of a `Slot` after its name, which many tensors share."""
+    return json.dumps([shape, dtype_name(dtype), device.type, is_sharded]).removeprefix("[")
 
 
 def with_slots(skeleton: object) -> object:
@@ -145,6 +152,5 @@ def as_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview
 def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
     """Each view is valid until the next is asked for. `numpy()` would stop FSDP from ever freeing the storage."""
     is_ready = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and tensor.numel()
-    for piece in [tensor] if is_ready else flat_pieces(tensor, _PIECE_ELEMENTS):
-        on_host = piece.cpu()
+    for on_host in [tensor] if is_ready else (piece.cpu() for piece in flat_pieces(tensor, _PIECE_ELEMENTS)):
         yield memoryview((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MapLocation: TypeAlias = "str | int | torch.device | None"
 
+_PIECE_ELEMENTS = 2**18  # small enough to stay in the CPU's cache between the read and the copy
 _MOST_NAMES_SEARCHED = 2000  # for the nearest to an unknown one, since difflib is slow
 
 
@@ -131,8 +132,32 @@ class LazyCheckpoint(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         file, key = self._locate(name)
+        try:
+            return file.read_one(key, self._target)
+        except CorruptFileError as error:
+            self._checkpoint.refuse([error])
+
+    def read_into(self, name: str, destination: torch.Tensor) -> None:
+        """Copy a tensor into a plain, contiguous one of the same shape, on any device and of any dtype.
+
+        Most formats need no more memory for that than a small piece, and none on the CPU if the dtypes agree.
+        """
+        import torch
+
+        file, key = self._locate(name)
+        shape = self.headers[name].shape
+        is_plain = type(destination) in (torch.Tensor, torch.nn.Parameter) and destination.layout is torch.strided
+        if not (is_plain and destination.is_contiguous() and destination.shape == shape):
+            raise ValueError(f"expected a plain, contiguous tensor of shape {list(shape)} to read {name} into")
         with _naming_the_source(self._checkpoint):
-            return dict(file.read([key], self._target))[key]
+            is_raw = destination.is_cpu and not (destination.is_conj() or destination.is_neg())
+            if is_raw and file.fill(key, destination):
+                torch.autograd.graph.increment_version(destination)
+                return
+            flat, start = destination.detach().view(-1), 0
+            for piece in file.pieces(key, _PIECE_ELEMENTS):
+                flat[start : start + len(piece)].copy_(piece)
+                start += len(piece)
 
     def pieces(self, name: str, size: int) -> Iterator[torch.Tensor]:
         """A tensor's values in order, as flat CPU tensors of `size` elements; only the last may be shorter.

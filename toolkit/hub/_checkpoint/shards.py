@@ -119,7 +119,8 @@ class Checkpoint:
 
         found = {}
         problems: list[HubError] = [CorruptFileError(fault) for fault in self.faults]
-        for shard, outcome in zip(shards, in_parallel(read, shards), strict=True):
+        outcomes = in_parallel(read, shards) if len(shards) > 1 else map(read, shards)
+        for shard, outcome in zip(shards, outcomes, strict=True):
             if isinstance(outcome, HubError):
                 problems.append(outcome)
                 continue
@@ -141,6 +142,8 @@ class Checkpoint:
 
     def merge(self, by_shard: Mapping[Shard, Mapping[str, T]]) -> dict[str, T]:
         """The shards' values under the checkpoint's names. Where two shards hold one, the index says which counts."""
+        if self.is_one_file:
+            return dict(*by_shard.values())
         shard_of = self.indexed_shards()
         merged = {}
         for shard, values in by_shard.items():

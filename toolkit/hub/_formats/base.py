@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import ctypes
 import io
 import os
 from collections.abc import Iterable, Iterator
@@ -17,6 +15,7 @@ from toolkit._base.imports import is_tensor
 from toolkit._base.json import parse_object
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError, HubError
+from toolkit.hub._formats.values import fill, fill_tensor, read_tensor
 from toolkit.hub._header import TensorHeader
 
 if TYPE_CHECKING:
@@ -28,8 +27,6 @@ Target: TypeAlias = "torch.device | None"
 
 Values: TypeAlias = "torch.Tensor | np.ndarray"
 """A tensor that has been read, as the target asks for it."""
-
-_PIECE_BYTES = 2**22  # read at a time, since a stream that decompresses makes a copy of what it is asked for
 
 
 class UnreadableFileError(CorruptFileError):
@@ -67,12 +64,34 @@ class WeightsFile(abc.ABC):
         """All that the file holds, nested as it was saved."""
         return dict(self.read(self.headers, target))
 
+    def read_one(self, key: str, target: Target) -> Values:
+        return dict(self.read([key], target))[key]
+
+    def seek(self, file: io.BufferedReader, key: str) -> io.BufferedIOBase | None:
+        """A stream whose next bytes are the tensor's values, in order and as its header describes them; or None."""
+        return None
+
     def pieces(self, key: str, size: int) -> Iterator[torch.Tensor]:
-        """A tensor's values in order, as flat CPU tensors of `size` elements. Most formats can stream them instead."""
+        """A tensor's values in order, as flat CPU tensors of `size` elements."""
         import torch
 
-        tensor = dict(self.read([key], torch.device("cpu")))[key]
-        yield from flat_pieces(torch.as_tensor(tensor), size)
+        with self.open() as file:
+            header, stream = self.headers[key], self.seek(file, key)
+            if stream is not None:
+                yield from read_pieces(stream, header.nbytes, header.dtype, self.name, size)
+                return
+        yield from flat_pieces(torch.as_tensor(self.read_one(key, torch.device("cpu"))), size)
+
+    def fill(self, key: str, tensor: torch.Tensor) -> bool:
+        """Read straight into a contiguous CPU tensor, if the file has the very bytes that it needs."""
+        header = self.headers[key]
+        if (header.dtype, header.nbytes) != (dtype_name(tensor.dtype), tensor.nbytes):
+            return False
+        with self.open() as file:
+            stream = self.seek(file, key)
+            if stream is not None:
+                fill_tensor(tensor, stream, self.name)
+        return stream is not None
 
     def refuse_unless_weights(self) -> None:  # noqa: B027 (most formats can hold nothing else)
         """Raise unless the file holds tensors by name."""
@@ -81,13 +100,13 @@ class WeightsFile(abc.ABC):
         """What is wrong beyond the headers, as far as the format can show it."""
         return iter(())
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[io.BufferedReader]:
+    def open(self) -> io.BufferedReader:
         """The file, provided that it is still the one whose headers were read."""
-        with self.path.open("rb") as file:
-            if _version_of(os.fstat(file.fileno())) != self._version:
-                raise CorruptFileError(f"{self.name} has changed since it was opened; open it again")
-            yield file
+        file = io.BufferedReader(io.FileIO(self.path))  # which, unlike `open`, does not ask whether it is a terminal
+        if _version_of(os.fstat(file.fileno())) != self._version:
+            file.close()
+            raise CorruptFileError(f"{self.name} has changed since it was opened; open it again")
+        return file
 
 
 def _version_of(status: os.stat_result) -> tuple[int, int]:
@@ -100,17 +119,19 @@ def read_flat(file: io.BufferedIOBase, nbytes: int, dtype: str, name: str, *, as
         import numpy as np
 
         array = np.empty(nbytes, np.uint8)
-        _fill(array.data, file, name)
+        fill(array.data, file, name)
         return array.view(numpy_dtype(dtype))
+    kind = torch_dtype(dtype, name)
+    return read_tensor(file, (nbytes // kind.itemsize,), kind, name)
+
+
+def torch_dtype(dtype: str, name: str) -> torch.dtype:
     import torch
 
-    torch_dtype = getattr(torch, dtype, None)
-    if not isinstance(torch_dtype, torch.dtype):
+    kind = getattr(torch, dtype, None)
+    if not isinstance(kind, torch.dtype):
         raise UnreadableFileError(f"{name} holds {dtype}, which this torch lacks; pass map_location='numpy'")
-    tensor = torch.empty(nbytes // torch_dtype.itemsize, dtype=torch_dtype, device="cpu")
-    # Not through `tensor.numpy()`, after which torch refuses to resize the storage, as FSDP and ZeRO do to free it.
-    _fill(memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())), file, name)
-    return tensor
+    return kind
 
 
 def read_pieces(file: io.BufferedIOBase, nbytes: int, dtype: str, name: str, size: int) -> Iterator[torch.Tensor]:
@@ -118,13 +139,6 @@ def read_pieces(file: io.BufferedIOBase, nbytes: int, dtype: str, name: str, siz
     piece_bytes = size * dtype_byte_size(dtype)
     for start in range(0, nbytes, piece_bytes):
         yield read_flat(file, min(piece_bytes, nbytes - start), dtype, name, as_array=False)
-
-
-def _fill(memory: memoryview, file: io.BufferedIOBase, name: str) -> None:
-    for start in range(0, memory.nbytes, _PIECE_BYTES):
-        piece = memory[start : start + _PIECE_BYTES]
-        if file.readinto(piece) != piece.nbytes:
-            raise CorruptFileError(f"{name} is truncated: it ends inside a tensor")
 
 
 def to_target(value: Any, target: Target) -> Any:

@@ -6,6 +6,7 @@ unless it holds something harmless that torch refuses and we can build, such as 
 
 from __future__ import annotations
 
+import io
 import pickle
 import re
 from collections.abc import Iterable, Iterator
@@ -67,13 +68,10 @@ class TorchFile(WeightsFile):
         if on_meta:
             yield self._refusal_of_meta(on_meta)
 
-    def pieces(self, key: str, size: int) -> Iterator[torch.Tensor]:
+    def seek(self, file: io.BufferedReader, key: str) -> io.BufferedIOBase | None:
         tensor = self._saved.tensors[key]
-        if self._saved.can_read(tensor) and tensor.is_contiguous:
-            with self.open() as file:
-                yield from self._saved.pieces(file, tensor, size)
-        else:
-            yield from super().pieces(key, size)
+        is_in_order = self._saved.can_read(tensor) and tensor.is_contiguous
+        return self._saved.seek(file, tensor, tensor.offset) if is_in_order else None
 
     def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
         import torch

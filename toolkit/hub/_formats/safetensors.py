@@ -9,12 +9,14 @@ from __future__ import annotations
 import codecs
 import functools
 import importlib.util
+import io
+import itertools
 import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
@@ -25,15 +27,13 @@ from toolkit.hub._formats.base import (
     WeightsFile,
     parse_saved_json,
     read_flat,
-    read_pieces,
     refuse_placeholder,
+    torch_dtype,
 )
 from toolkit.hub._formats.collector import collector_paused
+from toolkit.hub._formats.values import read_tensor
 from toolkit.hub._header import TensorHeader
 from toolkit.hub._paths import start_of
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ReadStart = Callable[[int], tuple[bytes, int | None]]
 """Gives that many bytes from the start of a file, and the file's size if it is known."""
@@ -113,27 +113,30 @@ class SafetensorsFile(WeightsFile):
             yield error
 
     def read(self, keys: Iterable[str], target: Target) -> Iterator[tuple[str, Values]]:
-        if target is not None and not self._is_validated:
-            self._validate_with_safetensors()
         with self.open() as file:
             for key in keys:
-                header = self.headers[key]
-                file.seek(self._offsets[key])
-                if target is None:
-                    array = read_flat(file, header.nbytes, header.dtype, self.name, as_array=True)
-                    is_packed = array.size != math.prod(header.shape)  # floats of under a byte, which stay flat
-                    yield key, array if is_packed else array.reshape(header.shape)
-                else:
-                    dtype, shape = _as_torch_stores_it(header)
-                    tensor = read_flat(file, header.nbytes, dtype, self.name, as_array=False)
-                    yield key, tensor.resize_(shape).to(target)  # unlike a reshape, this gives no view
+                yield key, self._read(file, key, target)
 
-    def pieces(self, key: str, size: int) -> Iterator[Tensor]:
-        header = self.headers[key]
-        dtype, _ = _as_torch_stores_it(header)
+    def read_one(self, key: str, target: Target) -> Values:
         with self.open() as file:
-            file.seek(self._offsets[key])
-            yield from read_pieces(file, header.nbytes, dtype, self.name, size)
+            return self._read(file, key, target)
+
+    def seek(self, file: io.BufferedReader, key: str) -> io.BufferedIOBase | None:
+        file.seek(self._offsets[key])
+        return None if self.headers[key].dtype == "float4_e2m1fn" else file
+
+    def _read(self, file: io.BufferedReader, key: str, target: Target) -> Any:
+        header = self.headers[key]
+        file.seek(self._offsets[key])
+        if target is None:
+            array = read_flat(file, header.nbytes, header.dtype, self.name, as_array=True)
+            is_packed = array.size != math.prod(header.shape)  # floats of under a byte, which stay flat
+            return array if is_packed else array.reshape(header.shape)
+        if not self._is_validated:
+            self._validate_with_safetensors()
+        dtype, shape = _as_torch_stores_it(header)
+        tensor = read_tensor(file, shape, torch_dtype(dtype, self.name), self.name)
+        return tensor if tensor.device == target else tensor.to(target)
 
     @property
     def _data_start(self) -> int:
@@ -141,12 +144,8 @@ class SafetensorsFile(WeightsFile):
 
     @functools.cached_property
     def _offsets(self) -> dict[str, int]:
-        position = self._data_start
-        offsets = {}
-        for key, header in self.headers.items():
-            offsets[key] = position
-            position += header.nbytes
-        return offsets
+        sizes = [header.nbytes for header in self.headers.values()]
+        return dict(zip(self.headers, itertools.accumulate(sizes, initial=self._data_start), strict=False))
 
     def _validate_with_safetensors(self) -> None:
         """What transformers could not load should not load here without a word."""
@@ -197,15 +196,24 @@ def parse_headers(read_start: ReadStart, name: str) -> dict[str, TensorHeader]:
 def _parse_entries(text: bytes, name: str) -> dict[str, TensorHeader]:
     entries = parse_saved_json(text, f"{name} has a header that")
     entries.pop("__metadata__", None)
-    unordered = {key: _parse_entry(key, entry, name) for key, entry in entries.items()}
+    alike: dict[tuple[object, ...], TensorHeader] = {}  # most tensors share their dtype and shape with many others
+    placed = []
+    for key, entry in entries.items():
+        try:
+            start, end = entry["data_offsets"]
+            kind = (entry["dtype"], end - start, repr(entry["shape"]), type(start), type(end))  # 1.0 and true equal 1
+            header = alike.get(kind)
+        except (KeyError, TypeError, ValueError):
+            kind, header = (), None
+        if header is None:
+            header = alike[kind] = _parse_entry(key, entry, name)
+        placed.append((start, end, key, header))
     headers = {}
     filled = 0
-    for key in sorted(entries, key=lambda key: (*entries[key]["data_offsets"], key)):
-        first_byte, _ = entries[key]["data_offsets"]
-        if first_byte != filled:
+    for start, end, key, header in sorted(placed):
+        if start != filled:
             raise CorruptFileError(f"{name} has a gap or an overlap before the tensor {printable(key)}")
-        headers[key] = unordered[key]
-        filled += headers[key].nbytes
+        headers[key], filled = header, end
     return headers
 
 

@@ -85,7 +85,7 @@ class SavedObject:
 
     def pieces(self, file: io.BufferedIOBase, tensor: SavedTensor, size: int) -> Iterator[torch.Tensor]:
         """The values of a contiguous tensor, `size` at a time."""
-        return read_pieces(self._at(file, tensor, tensor.offset), tensor.nbytes, tensor.dtype, self._name, size)
+        return read_pieces(self.seek(file, tensor, tensor.offset), tensor.nbytes, tensor.dtype, self._name, size)
 
     def check_checksums(self, file: io.BufferedIOBase) -> None:
         """Read the whole archive, and raise if a checksum shows that its bytes have changed."""
@@ -101,10 +101,10 @@ class SavedObject:
     def read_elements(self, file: io.BufferedIOBase, tensor: SavedTensor, start: int, count: int) -> torch.Tensor:
         """Some of the storage behind a tensor, flat, in the tensor's dtype."""
         nbytes = count * dtype_byte_size(tensor.dtype)
-        flat: torch.Tensor = read_flat(self._at(file, tensor, start), nbytes, tensor.dtype, self._name, as_array=False)
+        flat: torch.Tensor = read_flat(self.seek(file, tensor, start), nbytes, tensor.dtype, self._name, as_array=False)
         return flat
 
-    def _at(self, file: io.BufferedIOBase, tensor: SavedTensor, start: int) -> io.BufferedIOBase:
+    def seek(self, file: io.BufferedIOBase, tensor: SavedTensor, start: int) -> io.BufferedIOBase:
         if tensor.storage is None:
             raise ValueError("the tensor has no single storage")
         return self.archive.at_storage(file, tensor.storage.key, start * dtype_byte_size(tensor.dtype))
