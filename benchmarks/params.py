@@ -5,14 +5,13 @@ import copy
 import fnmatch
 import functools
 import io
-import statistics
 import warnings
 
 import torch
 import torchinfo
 import transformers
 
-from benchmarks.harness import format_seconds, growth, race, seconds_of
+from benchmarks.harness import growth, race
 from toolkit.params import (
     GradientMonitor,
     compare_parameters,
@@ -85,29 +84,6 @@ def searches():
 
 def small_llama():
     return llama(4, 256, 1000)
-
-
-def monitor_cost(tokens, pairs):
-    """Steps with and without a monitor take turns on one model, and the median of their ratios is reported."""
-    model, ids = small_llama(), torch.randint(1000, (tokens // 128, 128))
-    optimizer = torch.optim.AdamW(model.parameters())
-
-    def step(check):
-        model(input_ids=ids, labels=ids).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        check()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    alone, watched = [], []
-    for _ in range(pairs // 2):  # each goes first as often as second, so that the order favours neither
-        alone.append(seconds_of(step, lambda: None))
-        with GradientMonitor(model, optimizer=optimizer) as monitor:
-            watched += [seconds_of(step, monitor.check), seconds_of(step, monitor.check)]
-        alone.append(seconds_of(step, lambda: None))
-    cost = statistics.median(ours / plain for ours, plain in zip(watched, alone, strict=True)) - 1
-    seconds = format_seconds(statistics.median(alone))
-    print(f"GradientMonitor adds {cost:.1%} to a step of {tokens:,} tokens and {seconds}; goal 1%\n")
 
 
 def monitor_growth():
@@ -225,8 +201,6 @@ def main():
     freezing()
     comparisons()
     searches()
-    monitor_cost(512, pairs=200)
-    monitor_cost(2048, pairs=40)
 
 
 if __name__ == "__main__":

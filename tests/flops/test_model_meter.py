@@ -151,6 +151,12 @@ def test_other_layers_cost_what_a_trace_says(run, layer, shape):
     assert flops(run(layer, training(layer, inputs)))[0] == pytest.approx(trace_flops(layer, inputs=inputs).total, 0.02)
 
 
+def test_a_lazy_model_is_counted(run):
+    model = nn.Sequential(nn.LazyConv1d(4, 1), nn.LazyBatchNorm1d(), nn.LazyLinear(5))
+    step = training(model, torch.ones(3, 2, 6))
+    assert flops(run(model, step)) == (counted_by_torch(step),) * 2
+
+
 def test_a_scripted_model_is_counted_as_it_was_before_scripting(run):
     model = torch.jit.script(nn.Linear(4, 4))
     rates = run(model, training(model, torch.ones(3, 4)))
@@ -213,7 +219,7 @@ def test_a_kernel_that_cannot_be_counted_leaves_only_the_tokens(run):
     ("part", "left"),
     [
         ("_costs.counter.MatmulCounter.on_operator", {"tokens_per_second": 3, "waiting": 0}),
-        ("flops._watching.batches.Batches.add_batch", {}),
+        ("flops._watching.batches.Batches.add_batch", {"waiting": 0}),
         ("flops._watching.step.Step.result", {}),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.flops.counting import is_torch_untouched
 from toolkit.errors import TrainingWarning
 from toolkit.flops import ThroughputMeter
 
@@ -42,6 +43,19 @@ def test_only_the_time_before_a_batch_counts(spend, loading, warned):
     assert rates.peak_memory is None
     assert ["waits for data in 67%" in str(warning.message) for warning in seen] == [True] * warned
     assert str(rates).startswith(f"{2 / (2 * loading + 9):.2g} examples/s")
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_steps_that_are_not_counted_are_timed_too(spend, forecast, batches):
+    model, untouched = nn.Linear(4, 4), []
+    model.register_forward_hook(lambda *_: spend(9) or untouched.append(is_torch_untouched()))
+    with ThroughputMeter.for_model(model, peak=1e15, window=1) as meter:
+        for step in range(30):
+            for _ in range(batches):
+                spend(step % 3)
+                model(torch.ones(1, 4)).sum().backward()
+            assert meter.step().waiting == (pytest.approx(step % 3 / (step % 3 + 9)) if step else None)
+    assert any(untouched)
 
 
 def test_a_meter_that_saw_no_step_says_so():

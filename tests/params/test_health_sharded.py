@@ -56,14 +56,17 @@ def monitored(backend):
         return norm, raised(NonFiniteError, monitor.check)
 
 
-def spoilt_after_backward(backend):
+def clipped_and_spoilt(backend):
     model = backends.wrap(backend, tiny_llama())
     with params.GradientMonitor(model) as monitor:
+        backward(model)
+        norms = monitor.check(max_norm=0.01), params.gradient_report(model).total_norm
+        model.zero_grad()
         backward(model)
         for name, parameter in model.named_parameters():
             if parameter.grad is not None and ("mlp" in name or "flat" in name):
                 parameter.grad.mul_(torch.nan)
-        return raised(NonFiniteError, monitor.check)
+        return norms, raised(NonFiniteError, monitor.check)
 
 
 def two_groups(model):
@@ -141,7 +144,7 @@ def on_each_rank():
         seen["monitor", backend] = monitored(backend)
         seen["optimizers", backend] = optimizers(backend)
         if backend in TORCH:
-            seen["spoilt", backend] = spoilt_after_backward(backend)
+            seen["clipped", backend], seen["spoilt", backend] = clipped_and_spoilt(backend)
         if backend.startswith("fsdp"):
             seen["frozen", backend] = frozen(backend)
     if backends.is_available("zero3"):
@@ -160,6 +163,11 @@ def true_norm():
     model = tiny_llama()
     backward(model)
     return torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+
+
+@each(TORCH)
+def test_max_norm_clips_the_whole_model(ranks, true_norm, backend):
+    assert [rank["clipped", backend] for rank in ranks] == [pytest.approx((true_norm, 0.01), rel=1e-4)] * 2
 
 
 @each(TORCH + ZERO)

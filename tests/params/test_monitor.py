@@ -1,11 +1,11 @@
 import copy
+import functools
 import math
 import pickle
 import re
 import warnings
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -18,8 +18,7 @@ from tests.params.test_nonfinite import SETUPS, Apply, bad_backward, bad_forward
 from tests.support.models import loss_of, tiny_llama
 from toolkit.errors import NonFiniteGradientError, TrainingWarning
 from toolkit.params import GradientMonitor, freeze, gradient_report
-from toolkit.params._health import probes
-from toolkit.params._health.norms import measure_norms
+from toolkit.params._health.norms import NormReader
 
 pytestmark = pytest.mark.filterwarnings("error::toolkit.errors.TrainingWarning")
 
@@ -66,13 +65,51 @@ def test_the_norm_is_the_one_before_clipping_and_without_the_scale(setup):
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
-def test_reentrant_checkpointing_measures_once(monkeypatch):
+@pytest.mark.parametrize("max_norm", [1e-2, 1e3])
+@pytest.mark.parametrize("unscales", [False, True])
+def test_max_norm_clips_as_torch_does_with_one_read(max_norm, unscales):
+    def train(is_watched):
+        model, scaler = tiny_llama(hidden_size=16, tie_word_embeddings=True), torch.amp.GradScaler("cpu")
+        optimizer, norms = torch.optim.SGD(model.parameters(), 1.0), []
+        monitor = GradientMonitor(model, scaler=scaler) if is_watched else None
+        for _ in range(3):
+            read.reset_mock()
+            for _ in range(2):
+                scaler.scale(loss_of(model)).backward()
+            model.model.norm.weight.grad.data.mul_(50)  # as a hand-written all-reduce changes it
+            if unscales or not is_watched:
+                scaler.unscale_(optimizer)
+            clip = monitor.check if is_watched else functools.partial(nn.utils.clip_grad_norm_, model.parameters())
+            norms.append(float(clip(max_norm=max_norm)))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert read.call_count == is_watched
+        return norms, model.state_dict()
+
+    with mock.patch.object(NormReader, "read", autospec=True, side_effect=NormReader.read) as read:
+        torch.testing.assert_close(train(is_watched=True), train(is_watched=False), rtol=1e-4, atol=1e-5)
+
+
+def test_max_norm_spreads_no_nan():
+    model = small()
+    monitor = GradientMonitor(model)
+    model(torch.ones(4)).backward()
+    model[0].bias.grad.data[0] = math.nan
+    with pytest.raises(NonFiniteGradientError, match=r"1 parameter was NaN or infinite before clipping: 0\.bias"):
+        monitor.check(max_norm=1e-3)
+    assert model[0].weight.grad.isfinite().all()
+    with pytest.raises(ValueError, match="max_norm is 0"):
+        monitor.check(max_norm=0)
+
+
+def test_reentrant_checkpointing_measures_once():
     model = SETUPS["reentrant"][0](tiny_llama())
     freeze(model, "lm_head", "model.norm")  # so that the first gradient comes from an inner pass
-    monitor, measure = GradientMonitor(model), mock.Mock(wraps=probes.measure_norms)
-    monkeypatch.setattr(probes, "measure_norms", measure)
-    loss_of(model).backward()
-    assert measure.call_count == 1
+    monitor = GradientMonitor(model)
+    with mock.patch.object(NormReader, "read", autospec=True, side_effect=NormReader.read) as read:
+        loss_of(model).backward()
+    assert read.call_count == 1
     monitor.close()
 
 
@@ -85,14 +122,85 @@ def test_a_gradient_that_is_spoilt_through_data_is_seen():
         monitor.check()
 
 
-@given(st.lists(st.tuples(SHAPES, DTYPES, st.booleans()), min_size=1, max_size=8))
-def test_each_norm_belongs_to_its_own_gradient(specs):
+@given(st.lists(st.tuples(SHAPES, DTYPES, st.booleans()), min_size=1, max_size=8), st.sampled_from([1, 16]))
+def test_each_norm_belongs_to_its_own_gradient(specs, copies):
+    specs = specs * copies
     generator = torch.Generator().manual_seed(0)
     gradients = [torch.randn(shape, generator=generator).to(dtype) if has else None for shape, dtype, has in specs]
-    parts = measure_norms(gradients, sizes=np.arange(len(specs)))
-    norms = {index: value.item() for part in parts for index, value in zip(part.indices, part.values, strict=True)}
+    present = [index for index, each in enumerate(gradients) if each is not None]
+    indices, _, values = NormReader(gradients, present).read(gradients)
+    norms = dict(zip(indices, values.tolist(), strict=True))
     expected = {index: each.double().norm().item() for index, each in enumerate(gradients) if each is not None}
-    assert norms == pytest.approx(expected, rel=1e-5)
+    is_rounded = any(dtype is torch.bfloat16 for _, dtype, _ in specs)
+    assert norms == pytest.approx(expected, rel=1e-3 if is_rounded else 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.float16, 1e-6), (torch.bfloat16, 5e-4)])
+@pytest.mark.parametrize("shape", [(2048, 1024), (256, 256, 3, 3)])
+def test_large_gradients_lose_no_precision_and_do_not_overflow(shape, dtype, error):
+    gradient = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 5000).to(dtype)
+    (norm,) = NormReader([gradient], [0]).read([gradient]).values
+    assert norm.item() == pytest.approx(gradient.double().norm().item(), rel=error)
+
+
+def clipped_step(model, monitor, *losses):
+    """The monitor's norm, and that of clipping."""
+    model.zero_grad()
+    for loss in losses or [lambda: loss_of(model)]:
+        loss().backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    return monitor.check(), pytest.approx(norm.item(), rel=1e-5)
+
+
+@pytest.fixture
+def settled():
+    """A model, its optimizer, and a monitor that has run for long enough to take most of its hooks off."""
+    model = tiny_llama(hidden_size=16, intermediate_size=16)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.param_groups[0]["lr"] = None  # it never steps, which is then not judged
+    with GradientMonitor(model, optimizer=optimizer, patience=100) as monitor, warnings.catch_warnings(action="ignore"):
+        for _ in range(22):
+            clipped_step(model, monitor)
+        assert sum(bool(parameter._post_accumulate_grad_hooks) for parameter in model.parameters()) == 2
+        yield model, optimizer, monitor
+
+
+def test_it_follows_a_late_change_of_the_part_that_trains(settled):
+    model, _, monitor = settled
+    model.requires_grad_(False)
+    model.model.layers[1].mlp.requires_grad_(True)
+    found, expected = clipped_step(model, monitor)
+    assert found == expected
+
+
+@pytest.mark.parametrize("after_a_usual_pass", [False, True])
+def test_a_pass_that_reaches_no_hook_hides_no_nan_and_is_seen_from_then_on(settled, after_a_usual_pass):
+    model, _, monitor = settled
+    usual, weight = [lambda: loss_of(model)] * after_a_usual_pass, model.model.layers[1].mlp.up_proj.weight
+    with pytest.raises(NonFiniteGradientError):
+        clipped_step(model, monitor, *usual, lambda: weight[0, 0] * math.nan)
+    for _ in range(25):
+        clipped_step(model, monitor)
+    found, expected = clipped_step(model, monitor, *usual, weight.sum)
+    assert found == expected
+
+
+def test_it_follows_late_changes_to_the_model(settled):
+    model, optimizer, monitor = settled
+    mlp = model.model.layers[0].mlp
+    mlp.act_fn = nn.Sequential(mlp.act_fn, nn.Linear(16, 16))
+    optimizer.add_param_group({"params": mlp.act_fn.parameters()})
+    for change in (lambda model: None, resize, nn.Module.double):
+        change(model)
+        found, expected = clipped_step(model, monitor)
+        assert found == expected
+
+
+def test_a_lazy_model():
+    model = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 1))
+    with GradientMonitor(model) as monitor:
+        found, expected = clipped_step(model, monitor, lambda: model(torch.ones(4)).sum())
+    assert found == expected == math.hypot(*(norm for name, norm in monitor.to_log().items() if "/" in name))
 
 
 def resize(model):

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 
 from tests.trainer.runs import CULPRIT, make_trainer, sequences, spoil, tiny_llama
 from toolkit.errors import NonFiniteGradientError, TrainingWarning
+from toolkit.params._health.norms import NormReader
 from toolkit.trainer import GradientCallback
 
 
@@ -94,6 +96,16 @@ def test_a_spike_is_measured_before_clipping(tmp_path):
         trainer.train()
     (norm,) = re.findall(r"before clipping was (\S+),", " ".join(str(warning.message) for warning in seen))
     assert float(norm) == pytest.approx(trainer.state.log_history[10]["grad_norm"], rel=1e-3)
+
+
+def test_accumulated_gradients_are_read_once(tmp_path):
+    data, callbacks = sequences([8] * 5), [GradientCallback()]
+    trainer = make_trainer(tmp_path, tiny_llama(), data, callbacks=callbacks, gradient_accumulation_steps=3)
+    with mock.patch.object(NormReader, "read", autospec=True, side_effect=NormReader.read) as read:
+        trainer.train()
+    assert read.call_count == 2 * 2  # all of them and a sample, in a whole step and in a short one
+    for log in trainer.state.log_history[:2]:
+        assert log["grad_norm_before_clipping"] == pytest.approx(log["grad_norm"], rel=1e-5)
 
 
 def test_settings_are_checked_at_once():

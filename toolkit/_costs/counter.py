@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Literal
+from typing import Literal, TypeVarTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,7 @@ from toolkit._costs.experts import ALL, MoE
 from toolkit._costs.formulas import ADDED_MATMULS, BATCHED_MATMULS, FORMULAS, Formula, declared_cost, operands_of
 
 Phase = Literal["forward", "backward", "recompute"]
+_Arguments = TypeVarTuple("_Arguments")
 
 UNKNOWN_KERNEL = "unknown"
 _ROUTED_SHARE = "toolkit.routed_share"  # these two are keys in a node's metadata
@@ -128,7 +129,7 @@ class MatmulCounter:
         self.is_counting = True
         self.is_compiled_training: bool | None = None  # for compiled code to set, since it keeps no stack of calls
         self.has_compiled_training = False
-        self.failure: Exception | None = None  # from a hook, where no fault in counting may end the user's run
+        self.failure: Exception | None = None  # of a guarded call
         self.stack = CallStack(self._enter, self._leave)
         self.called: set[Module] = set()
         self._model = model
@@ -149,6 +150,13 @@ class MatmulCounter:
         """All that has run since the last call. No watched module may be running."""
         threads, self._threads = list(self._threads.values()), defaultdict(_Thread)
         return [matmul for thread in threads for matmul in thread.matmuls if not matmul.is_void]
+
+    def guarded(self, function: Callable[[*_Arguments], object], *args: *_Arguments) -> None:
+        """Make a call from a hook, where no fault in counting may end the user's run."""
+        try:
+            function(*args)
+        except Exception as error:
+            self.failure = error
 
     def count_on_this_thread(self) -> int:
         return len(self._thread.matmuls)
@@ -292,22 +300,21 @@ class MatmulCounter:
         return ModuleCall(module, running_node(), is_training, len(self._thread.matmuls), next_node_number())
 
     def _leave(self, call: ModuleCall, args: Args, kwargs: Kwargs, output: object) -> None:
-        if not self.is_counting:
-            return
-        try:
-            thread = self._thread
-            if len(self.stack.calls) == 1 and call.is_training:
-                self._training_calls.append(range(call.first_node, next_node_number()))
-            is_silent = call.first_matmul == len(thread.matmuls)
-            if (is_silent or call.used_custom_function) and isinstance(output, Tensor):
-                self._declare_layer(call, tensors_in((*args, *kwargs.values())), output, is_silent)
-            if call.module in self._moe_of_expert:
-                work = thread.matmuls[call.first_matmul :], range(call.first_node, next_node_number())
-                thread.expert_calls[self._moe_of_expert[call.module]].append(work)
-            for moe in self._moes_of_block.get(call.module, ()):
-                self._set_surplus_aside(moe, tensors_in((*args, *kwargs.values())), output)
-        except Exception as error:
-            self.failure = error
+        if self.is_counting:
+            self.guarded(self._settle_call, call, (*args, *kwargs.values()), output)
+
+    def _settle_call(self, call: ModuleCall, arguments: Args, output: object) -> None:
+        thread = self._thread
+        if len(self.stack.calls) == 1 and call.is_training:
+            self._training_calls.append(range(call.first_node, next_node_number()))
+        is_silent = call.first_matmul == len(thread.matmuls)
+        if (is_silent or call.used_custom_function) and isinstance(output, Tensor):
+            self._declare_layer(call, tensors_in(arguments), output, is_silent)
+        if call.module in self._moe_of_expert:
+            work = thread.matmuls[call.first_matmul :], range(call.first_node, next_node_number())
+            thread.expert_calls[self._moe_of_expert[call.module]].append(work)
+        for moe in self._moes_of_block.get(call.module, ()):
+            self._set_surplus_aside(moe, tensors_in(arguments), output)
 
     def _declare_layer(self, call: ModuleCall, inputs: list[Tensor], output: Tensor, is_silent: bool) -> None:
         """Credit a layer with what its sizes say, in each pass in which it runs no operator."""

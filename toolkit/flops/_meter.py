@@ -8,7 +8,6 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from toolkit._base.arguments import check_integer, check_number
@@ -148,14 +147,14 @@ class ThroughputMeter:
 
     def read(self) -> Throughput:
         """The rates now. They are newer than those of the last `step` if the device has since caught up."""
-        rates = self._window.read(self._peak)
-        if rates == Throughput():
-            return rates
-        rates = replace(rates, peak_memory=_peak_memory(self._window.device))
-        if self._watcher is None:
-            return rates
-        unit = "examples" if rates.real_tokens_per_second is None else "tokens"
-        return replace(rates, waiting=self._watcher.waiting.share(), _unit=unit)
+        rates = self._window.read()
+        if rates is None:
+            return Throughput()
+        tokens, model, hardware, real, trained = rates
+        mfu, hfu = (None if flops is None or self._peak is None else flops / self._peak for flops in (model, hardware))
+        waiting = None if self._watcher is None else self._watcher.waiting.share()
+        unit = "examples" if self._watcher is not None and real is None else "tokens"
+        return Throughput(tokens, model, mfu, hfu, real, trained, waiting, _peak_memory(self._window.device), unit)
 
     def record(self, batch: object) -> None:
         """Count the tokens of `batch` for this step, in a loop that may never call the watched model itself.
@@ -187,7 +186,7 @@ class ThroughputMeter:
     def close(self) -> None:
         """Stop watching the model, if there is one, and remove the hooks."""
         if self._stop_watching is not None and self._watcher is not None:
-            calls = self._watcher.calls_since_step()
+            calls = self._watcher.calls.seen.with_the_tokens().count
             self._stop_watching()
             if not self._is_warm and calls >= _CALLS_WITHOUT_A_STEP:
                 self._warn_once(

@@ -47,7 +47,7 @@ class Throughput(Result):
 
     def to_log(self) -> dict[str, float]:
         """The figures that are known, by name, for a logger."""
-        return {name: value for name, value in self.to_dict().items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None and name != "_unit"}
 
     def __str__(self) -> str:
         figures = []
@@ -96,7 +96,7 @@ class _HostEvent:
 def event_now(device: torch.device | None = None) -> Event:
     """An event that happens when a device, by default the current one, has done all that is queued. It never waits."""
     torch = sys.modules.get("torch")
-    if torch is None:
+    if torch is None or (device is not None and device.type == "cpu"):
         return _HostEvent()
     for name in ("cuda", "xpu"):
         backend = getattr(torch, name)
@@ -203,20 +203,15 @@ class Window:
         self._spans = []
         self._settle()
 
-    def read(self, peak: float | None) -> Throughput:
+    def read(self) -> Work | None:
+        """The work in a second, or None until a step has been timed."""
         self._settle()
         first, last = self._totals[0], self._totals[-1]
         seconds = last.seconds - first.seconds
         if seconds <= 0:
-            return Throughput()
-        rates: list[float | None] = []
-        for index, amount in enumerate(last.amounts):
-            is_known = last.unknowns[index] == first.unknowns[index]
-            rates.append((amount - first.amounts[index]) / seconds if is_known else None)
-        tokens, model, hardware, real, trained = rates
-        if peak is None or model is None or hardware is None:
-            return Throughput(tokens, model, None, None, real, trained)
-        return Throughput(tokens, model, model / peak, hardware / peak, real, trained)
+            return None
+        figures = zip(first.amounts, last.amounts, first.unknowns, last.unknowns, strict=True)
+        return Work(*[(new - old) / seconds if missed == missing else None for old, new, missed, missing in figures])
 
     def _lap(self) -> None:
         if self._started is not None:

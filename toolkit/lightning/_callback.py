@@ -6,7 +6,6 @@ Python. A user may have both, so the base derives from the `Callback` of each th
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,12 +24,14 @@ def _installed_bases() -> tuple[type, ...]:
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
-    from pytorch_lightning import LightningModule
+    from pytorch_lightning import Trainer
 else:
     Callback = type("Callback", _installed_bases(), {"__module__": __name__})
 
 
-def log_figures(module: "LightningModule", figures: Mapping[str, float]) -> None:
-    # Lightning would copy a plain number to the device, and wait for that.
-    tensors = {name: torch.tensor(float(value), device="cpu") for name, value in figures.items()}
-    module.log_dict(tensors, on_step=True, on_epoch=False, batch_size=1)
+def log_figures(trainer: "Trainer", figures: dict[str, float], step: int | None) -> None:
+    """Put figures in `callback_metrics`, and with a `step` in the logs. `self.log` would take 0.5 ms for each."""
+    values = torch.tensor(list(figures.values()), dtype=torch.float32, device="cpu").unbind()
+    trainer.callback_metrics.update(zip(figures, values, strict=True))
+    for logger in trainer.loggers if figures and step is not None else ():
+        logger.log_metrics(figures, step=step)

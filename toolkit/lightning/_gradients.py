@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from toolkit._backends.lightning import step_to_log
 from toolkit._base.arguments import check_factor, check_integer
 from toolkit.lightning._callback import Callback, log_figures
 from toolkit.params import GradientMonitor
@@ -40,7 +41,6 @@ class GradientCallback(Callback):
         # One for each optimizer: the norms of a generator's steps say nothing of a discriminator's.
         self._monitors: list[GradientMonitor] = []
         self._hooks = contextlib.ExitStack()
-        self._batches = 0
         self._is_in_closure = False
         self._is_checked = False  # whether Lightning has announced the optimizer step that is under way
         self._loss: torch.Tensor | None = None  # summed over the batches of the step
@@ -89,11 +89,10 @@ class GradientCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        self._batches += 1
-        if (trainer.global_step or self._batches) % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
+        if (step := step_to_log(trainer)) is not None:
             for number, monitor in enumerate(self._monitors):
                 prefix = f"optimizer_{number}/" if len(self._monitors) > 1 else ""
-                log_figures(pl_module, {prefix + name: value for name, value in monitor.to_log().items()})
+                log_figures(trainer, {prefix + name: value for name, value in monitor.to_log().items()}, step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()

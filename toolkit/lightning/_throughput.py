@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from toolkit._backends.lightning import step_to_log
 from toolkit._base.arguments import check_integer, check_number
 from toolkit.flops import ThroughputMeter
 from toolkit.lightning._callback import Callback, log_figures
@@ -64,7 +65,7 @@ class ThroughputCallback(Callback):
     ) -> None:
         if self._meter is not None and (trainer.global_step != self._last_step or self._has_stepped):
             self._last_step, self._has_stepped = trainer.global_step, False
-            log_figures(pl_module, self._meter.step().to_log())
+            log_figures(trainer, self._meter.step().to_log(), step_to_log(trainer))
 
     def _save_in_a_pause(self, save: Callable[..., None], *args: object, **kwargs: object) -> None:
         self._pause_until_the_next_batch()

@@ -5,6 +5,7 @@ Run on torch 2.6, 2.11, 2.13 and 2.14.
 
 from __future__ import annotations
 
+import operator
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -45,6 +46,8 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 # A number for the backward pass that is running, which no other has; -1 outside one. It is torch's own function, with
 # no Python around it, because a monitor calls it for every parameter in every step.
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""A count of the tensor's changes in place. A tensor made in inference mode has none, and raises."""
 
 
 def node_of(tensor: Tensor) -> Node | None:
@@ -94,11 +97,6 @@ def in_checkpoint() -> bool:
     return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
 
 
-def version_of(tensor: Tensor) -> int:
-    """A count of the tensor's changes in place. A tensor made in inference mode has none, and raises."""
-    return tensor._version
-
-
 def after_backward(function: Callable[[], None]) -> None:
     """From inside a backward pass, have `function` called at its end, when DDP and FSDP have reduced the gradients."""
     engine: Any = torch.autograd.Variable._execution_engine
@@ -119,12 +117,6 @@ def after_backward(function: Callable[[], None]) -> None:
 
     # Callbacks run in the order that they were queued in. One that is queued by a callback comes after DDP's.
     engine.queue_callback(lambda: engine.queue_callback(finish))
-
-
-def by_device_and_dtype(tensors: list[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
-    """Tensors in groups, each with their positions in the list, as `clip_grad_norm_` groups them."""
-    group: Any = torch._C._group_tensors_by_device_and_dtype
-    return [(members, positions) for (members,), positions in group([tensors], True).values()]
 
 
 def norms_of(tensors: list[Tensor]) -> tuple[Tensor, ...]:

@@ -1,32 +1,33 @@
 """The tokens in a step's batches. Counts that depend on values are made on the device, and read once it is done."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit._backends.torch.dispatch import tree_leaves
+from toolkit._backends.torch.dispatch import Args, Kwargs, tree_leaves
 from toolkit._tracing.calls import Call, count_tokens
 from toolkit.flops._window import Event, event_now
 
 _IGNORED_LABEL = -100
+_LOCK = threading.Lock()  # DataParallel calls a model's replicas in several threads
 
 
 class Sums:
     """Named totals of numbers and of tensors with one element, which are never waited for."""
 
     def __init__(self) -> None:
-        self._numbers: Counter[Hashable] = Counter()
+        self._numbers: dict[Hashable, int] = defaultdict(int)
         self._tensors: dict[Hashable, Tensor] = {}
         self._copies: list[tuple[list[Hashable], Tensor, Event]] = []
-        self._lock = threading.Lock()  # DataParallel calls a model's replicas in several threads
 
     def add(self, name: Hashable, amount: int | Tensor) -> None:
-        with self._lock:
-            if isinstance(amount, Tensor) and not amount.is_cpu:
+        with _LOCK:
+            if type(amount) is not int and isinstance(amount, Tensor) and not amount.is_cpu:
                 key = (name, amount.device)
                 self._tensors[key] = self._tensors[key] + amount if key in self._tensors else amount
             else:
@@ -34,7 +35,7 @@ class Sums:
 
     def fetch(self) -> None:
         """Queue the copies to the host. Nothing is added after this."""
-        for device in {amount.device for amount in self._tensors.values()}:
+        for device in {amount.device for amount in self._tensors.values()} if self._tensors else ():
             keys: list[Any] = [key for key, amount in self._tensors.items() if amount.device == device]
             copy = torch.stack([self._tensors[key] for key in keys])
             copy = copy.to("cpu", non_blocking=device.type in ("cuda", "xpu"))
@@ -42,9 +43,9 @@ class Sums:
         self._tensors = {}
 
     def is_ready(self) -> bool:
-        return all(event.query() for _, _, event in self._copies)
+        return not self._copies or all(event.query() for _, _, event in self._copies)
 
-    def read(self) -> Counter[Hashable]:
+    def read(self) -> dict[Hashable, int]:
         while self._copies:
             names, copy, _ = self._copies.pop()
             for name, amount in zip(names, copy.tolist(), strict=True):
@@ -74,29 +75,28 @@ class Batches(Sums):
     def add_batch(self, call: Call) -> None:
         self.count += 1
         self.names_its_text |= "input_ids" in call.kwargs or "inputs_embeds" in call.kwargs
-        self.add("tokens", count_tokens(call))
-        if not holds_tensors(call):
-            self.unknown.add("tokens")
-        self.add_shapes(call, "training")
         text = text_of(call)
+        self.add_shapes(call, "training", text)
         if text is None:
-            self.unknown |= {"real", "trained"}
+            self.add("tokens", count_tokens(call))
+            self.unknown |= {"real", "trained"} if holds_tensors(call) else {"tokens", "real", "trained"}
             return
         rows, length = text.shape[:2]
+        self.add("tokens", rows * length)
 
         mask = call.kwargs.get("attention_mask")
         if mask is None:
             self.add("real", rows * length)
         elif _is_table(mask) and mask.shape == (rows, length):
-            self.add("real", mask.count_nonzero())
+            self.add("real", _count_nonzero(_as_array(mask)))
         else:
             self.unknown.add("real")
 
         labels = call.kwargs.get("shift_labels", call.kwargs.get("labels"))
         if labels is not None and _is_table(labels):
-            is_labelled = labels != _IGNORED_LABEL
-            self.add("trained", is_labelled.count_nonzero())
-            self.add("first labels", is_labelled[:, :1].count_nonzero())  # a causal model predicts none of these
+            is_labelled = _as_array(labels) != _IGNORED_LABEL
+            self.add("trained", _count_nonzero(is_labelled))
+            self.add("first labels", _count_nonzero(is_labelled[:, :1]))  # a causal model predicts none of these
         else:
             self.unknown.add("trained")
 
@@ -108,13 +108,12 @@ class Batches(Sums):
             pairs = _pairs_in_documents(positions.expand(rows, length), keys) if is_packed else rows * length * keys  # type: ignore[union-attr]
             self.add(("pairs", length, window), pairs)
 
-    def add_shapes(self, call: Call, kind: str) -> None:
-        text = text_of(call)
+    def add_shapes(self, call: Call, kind: str, text: Tensor | None) -> None:
         length = 0 if text is None else text.shape[1]
         self.longest = max(self.longest, length)
         self.add((kind, "calls"), 1)
         for name, value in [*enumerate(call.args), *call.kwargs.items()]:
-            for tensor in tree_leaves(value) if isinstance(value, list | tuple | dict) else (value,):
+            for tensor in tree_leaves(value) if isinstance(value, (list, tuple, dict)) else (value,):
                 if isinstance(tensor, Tensor) and tensor.ndim:
                     self.has_shapes = True
                     self._add_shape((kind, name), tensor, length)
@@ -124,16 +123,16 @@ class Batches(Sums):
                 frames, patches = value[:, 0], value[:, 1:].prod(dim=1)
                 self.add((kind, name, "pairs"), (frames * patches.square()).sum())
 
-    def add_layer_input(self, layer_number: int, call: Call) -> None:
+    def add_layer_input(self, layer_number: int, args: Args, kwargs: Kwargs) -> None:
         """Note what reaches a layer of a stack. Only this shows how many images were not just padding."""
-        states = next((value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor)), None)
+        states = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         if states is None or states.ndim < 2:
             return
         self.has_shapes = True
         kind = (layer_number, torch.is_grad_enabled())
         self.add((kind, "size"), states.numel())
         self.add((kind, "self-attention"), states.numel() * states.shape[-2])
-        edges = call.kwargs.get("cu_seqlens")  # of the windows, or images, that are packed in one row
+        edges = kwargs.get("cu_seqlens")  # of the windows, or images, that are packed in one row
         if isinstance(edges, Tensor):
             self.add((kind, "pairs"), edges.diff().long().square().sum())
 
@@ -158,7 +157,17 @@ def text_of(call: Call) -> Tensor | None:
 
 def holds_tensors(call: Call) -> bool:
     """Whether a batch shows its tensors, which an object of the user's own class does not."""
-    return any(isinstance(value, Tensor) for value in tree_leaves(tuple(call)))
+    values = *call.args, *call.kwargs.values()
+    return any(map(torch.is_tensor, values)) or any(map(torch.is_tensor, tree_leaves(values)))
+
+
+def _as_array(table: Tensor) -> Tensor | np.ndarray:
+    """Between two steps, when the caches hold the code of neither, numpy takes a third of torch's time."""
+    return table.numpy() if type(table) is Tensor and table.is_cpu and not table.is_floating_point() else table
+
+
+def _count_nonzero(table: Tensor | np.ndarray) -> Tensor | int:
+    return int(np.count_nonzero(table)) if isinstance(table, np.ndarray) else table.count_nonzero()
 
 
 def _is_media(name: object, tensor: Tensor) -> bool:

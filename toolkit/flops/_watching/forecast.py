@@ -17,6 +17,7 @@ A counted step tests the fit again, and if it refutes it, the forecasts since th
 """
 
 import math
+import operator
 from collections import deque
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
@@ -26,10 +27,10 @@ from torch.nn import Module
 
 from toolkit._backends.transformers import configs_in
 
-_SECONDS_PER_MATMUL = 30e-6  # with the caches that a large matmul has just emptied
-_SECONDS_PER_FIT = 2e-3
-_BUDGET = 0.004  # the share of the time that counting may take
-_LONGEST_GAP = 50  # steps between two that are counted
+_SECONDS_PER_MATMUL = 80e-6  # with the caches that a large matmul has just emptied
+_BUDGET = 0.002  # the share of the time that counting may take
+_LONGEST_GAP = 100  # steps between two that are counted
+_NEGLIGIBLE = 100e-6  # seconds of counting in a step
 _SHORTEST_WINDOW = 5  # a step that cannot be forecast is left out, which a shorter window could not spare
 _SAMPLES_KEPT = 48
 _SPARE_SAMPLES = 10  # how many more steps the function must fit than it takes to determine it
@@ -57,24 +58,24 @@ class Observation(NamedTuple):
 
 class _Fit(NamedTuple):
     names: dict[Hashable, None]  # an ordered set
-    scales: np.ndarray  # the largest value of each total
-    basis: np.ndarray  # of the space that the counted steps span
-    weights: np.ndarray  # a column for each field of `Cost`, and one for the nodes
+    limits: list[float] | None  # of each total, if the function is not exact
+    # A row for each field of `Cost`, and one for the nodes. The rest give what a step has outside the space that the
+    # counted steps span.
+    weights: np.ndarray
     node_slack: float  # above zero if the number of nodes depends on values, as with a loop over experts
-    only_at: np.ndarray | None  # the steps that it holds for, if too few of them differ to prove it between them
-    tolerance: float
-    is_exact: bool
+    only_at: set[tuple[float, ...]] | None  # the steps that it holds for, if too few differ to prove it between them
 
     def predict(self, step: Observation) -> Cost | None:
         if not step.totals.keys() <= self.names.keys():
             return None
-        point = np.array([step.totals.get(name, 0) for name in self.names]) / self.scales
-        is_spanned = np.abs(point - point @ self.basis.T @ self.basis).max() < _TOLERANCE
-        is_proven = self.only_at is None or (self.only_at == point).all(axis=1).any()
-        *cost, nodes = point @ self.weights
-        is_in_range = self.is_exact or point.max() <= _LARGER_INPUTS
+        point = tuple(step.totals.get(name, 0) for name in self.names)
+        model, hardware, nodes, *outside = self.weights.dot(point).tolist()
+        is_spanned = max(map(abs, outside)) < _TOLERANCE
+        is_proven = self.only_at is None or point in self.only_at
+        is_in_range = self.limits is None or all(map(operator.le, point, self.limits))
         is_same_graph = abs(nodes - step.nodes) <= self.node_slack + 0.5
-        return Cost(*map(round, cost)) if is_spanned and is_proven and is_in_range and is_same_graph else None
+        is_sound = is_spanned and is_proven and is_in_range and is_same_graph
+        return Cost(round(model), round(hardware)) if is_sound else None
 
 
 class Forecast:
@@ -101,20 +102,19 @@ class Forecast:
         """Take in a step that was counted. Returns how many of the steps before it were forecast wrongly."""
         fit, unconfirmed, self._unconfirmed = self._fit, self._unconfirmed, 0
         expected = None if fit is None else fit.predict(step)
-        is_refuted = fit is not None and expected is not None and not np.allclose(expected, cost, 5 * fit.tolerance)
+        error = None if expected is None else max(abs(a - b) / max(b, 1) for a, b in zip(expected, cost, strict=True))
+        tolerance = _TOLERANCE_WITH_MEDIA if has_media else _TOLERANCE
 
         self._samples.append((step, cost))
         self._longest = max(self._longest, step.longest)
-        counting = matmuls * _SECONDS_PER_MATMUL
-        is_felt = counting > max(_BUDGET * step.seconds, _SECONDS_PER_FIT / _LONGEST_GAP)
+        counting, allowed = matmuls * _SECONDS_PER_MATMUL, _BUDGET * max(step.seconds, 1e-6)
+        self._gap = min(_LONGEST_GAP, math.ceil(counting / allowed))
         self._owed = max(0, self._owed - 1)
-        self._fit = None
-        if is_felt and self._is_allowed and not self._owed:
-            self._gap = min(
-                _LONGEST_GAP, math.ceil((counting + _SECONDS_PER_FIT) / (_BUDGET * max(step.seconds, 1e-6)))
-            )
-            self._fit = self._fitted(_TOLERANCE_WITH_MEDIA if has_media else _TOLERANCE)
-        return unconfirmed if is_refuted else 0
+        if counting < max(allowed, _NEGLIGIBLE) or self._owed or not self._is_allowed:
+            self._fit = None
+        elif error is None or error > _TOLERANCE:  # a fit takes a millisecond, so one that was right is kept
+            self._fit = self._fitted(tolerance)
+        return unconfirmed if error is not None and error > 5 * tolerance else 0
 
     def forget(self) -> None:
         self._samples.clear()
@@ -126,9 +126,7 @@ class Forecast:
         is_covered = self._fit is not None and step.longest <= _LONGER_ROWS * self._longest
         cost = self._fit.predict(step) if self._fit is not None and is_covered else None
         if cost is None:
-            self._owed = (
-                _SPARE_SAMPLES  # so that steps of this new kind can be among those that prove the next function
-            )
+            self._owed = _SPARE_SAMPLES  # so that steps of this new kind are among those that prove the next function
             self._fit = None
             return None
         rate = cost.hardware / max(step.seconds, 1e-9)
@@ -144,6 +142,7 @@ class Forecast:
         names = {name: None for step, _ in self._samples for name in step.totals}
         points = np.array([[step.totals.get(name, 0) for name in names] for step, _ in self._samples], dtype=float)
         targets = np.array([(*cost, step.nodes) for step, cost in self._samples], dtype=float)
+        distinct = set(map(tuple, points.tolist()))
         scales = np.maximum(points.max(axis=0), 1)
         points /= scales
         try:
@@ -158,10 +157,11 @@ class Forecast:
         if (errors > tolerance * targets)[:, :-1].any():
             return None
         is_exact = not (errors > _TOLERANCE * targets)[:, :-1].any()
-        distinct = np.unique(points, axis=0)
         spare = _SPARE_KINDS_IF_EXACT if is_exact else _SPARE_SAMPLES
         only_at = distinct if len(distinct) < rank + spare else None
-        return _Fit(names, scales, right[:rank], weights, 2 * errors[:, -1].max(), only_at, tolerance, is_exact)
+        limits = None if is_exact else (_LARGER_INPUTS * scales).tolist()
+        outside = np.eye(len(names)) - right[:rank].T @ right[:rank]
+        return _Fit(names, limits, np.vstack([weights.T, outside]) / scales, 2 * float(errors[:, -1].max()), only_at)
 
 
 def _has_layer_drop(model: Module) -> bool:

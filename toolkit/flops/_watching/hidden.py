@@ -9,16 +9,18 @@ import functools
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from toolkit._backends.torch.autograd import is_custom, next_node_number, nodes_behind, number_of
+from toolkit._backends.torch.compiler import GeneratedKernels, replays_cuda_graphs
 from toolkit._backends.torch.dispatch import Function, Kwargs, tree_leaves
 from toolkit._backends.transformers import attention_registry, foreign_attention
 from toolkit._costs.counter import MatmulCounter
+from toolkit._costs.experts import MoE
 from toolkit._costs.formulas import attention, attention_backward
 from toolkit._tracing.calls import Call
 from toolkit._tracing.isolation.switches import original_of, replaced
@@ -26,6 +28,7 @@ from toolkit.errors import UnsupportedModelError
 from toolkit.flops._count import FlopCount
 from toolkit.flops._trace import trace_flops
 from toolkit.flops._watching.batches import Sums
+from toolkit.flops._watching.step import Account
 
 _NAMES_OF_MATMULS = re.compile(r"attn|attention|flash|scan|delta_?rule|gemm|matmul|linear", re.IGNORECASE)
 _FREE_TRACES = 8
@@ -37,8 +40,11 @@ class ForeignKernels:
 
     def __init__(self, counter: MatmulCounter) -> None:
         self._counter = counter
-        self.accounted_nodes: list[range] | None = []  # their numbers; kept only until the graph has been searched
+        self._accounted_nodes: list[range] | None = []  # their numbers, until the graph has been searched
         self.has_foreign_attention = False
+        self.clear()
+
+    def clear(self) -> None:
         self.attention_calls = 0
         self.documents = Sums()  # the FLOPs of attention within documents, under True if they are the model's
 
@@ -56,7 +62,9 @@ class ForeignKernels:
 
     def unaccounted_in(self, output: object) -> set[str]:
         """The names of the custom functions behind `output` that seem to multiply matrices, but were not counted."""
-        accounted, self.accounted_nodes = self.accounted_nodes or [], None
+        accounted, self._accounted_nodes = self._accounted_nodes, None
+        if accounted is None:  # one search is enough
+            return set()
         names = set()
         for node in nodes_behind(tree_leaves(dict(output) if isinstance(output, dict) else output)):
             is_suspect = (
@@ -79,14 +87,11 @@ class ForeignKernels:
         counter = self._counter
         matmuls, first_node = counter.count_on_this_thread(), next_node_number()
         result = function(module, query, key, value, *args, **kwargs)
-        try:
-            self.attention_calls += 1
-            if self.accounted_nodes is not None and torch.is_grad_enabled():
-                self.accounted_nodes.append(range(first_node, next_node_number()))
-            if counter.is_counting and counter.count_on_this_thread() == matmuls:
-                self._declare(query, key, value, result[0], kwargs)
-        except Exception as error:  # no fault in counting may end the run
-            counter.failure = error
+        self.attention_calls += 1
+        if self._accounted_nodes is not None and torch.is_grad_enabled():
+            self._accounted_nodes.append(range(first_node, next_node_number()))
+        if counter.is_counting and counter.count_on_this_thread() == matmuls:
+            counter.guarded(lambda: self._declare(query, key, value, result[0], kwargs))
         return result
 
     def _declare(self, query: Tensor, key: Tensor, value: Tensor, output: Tensor, options: Kwargs) -> None:
@@ -108,22 +113,24 @@ class ForeignKernels:
             output.register_hook(functools.partial(declare, attention_backward(output, query, key, value)))
 
 
-class TracedCalls:
-    """What a step's calls cost by `trace_flops`, for runs whose compiled kernels cannot be counted.
+class HiddenWork:
+    """Whether a step's kernels can be counted, and if not, what its calls cost by `trace_flops`.
 
-    Their shapes seldom change, so each shape is traced once, and a batch is kept only until then.
+    The shapes of such runs seldom change, so each shape is traced once, and a batch is kept only until then.
     """
 
-    def __init__(self, model: Module) -> None:
-        self._model = model
+    def __init__(self, model: Module, counter: MatmulCounter, foreign: ForeignKernels) -> None:
+        self._model, self._counter, self._foreign = model, counter, foreign
+        # These back ends have linear layers, or whole graphs, of their own.
+        self._has_hidden_device = any(parameter.device.type in ("mps", "xla") for parameter in model.parameters())
+        self.keeps_calls = self._has_hidden_device
+        self._generated_kernels = GeneratedKernels()
+        self._has_compiled_surplus: bool | None = None
         self._counts: dict[Hashable, FlopCount] = {}
         self._untraced: dict[Hashable, Call] = {}
         self._in_step: Counter[tuple[Hashable, int]] = Counter()
         self._started = time.perf_counter()
         self._seconds = 0.0
-
-    def __bool__(self) -> bool:
-        return bool(self._in_step)
 
     def add(self, call: Call, text_length: int) -> None:
         key = (*call.kwargs, *(value.shape for value in tree_leaves(tuple(call)) if isinstance(value, Tensor)))
@@ -135,7 +142,40 @@ class TracedCalls:
         self._in_step.clear()
         self._untraced.clear()
 
-    def counts(self) -> Iterator[tuple[FlopCount, int, int]]:
+    def is_hidden(self, moes: Iterable[MoE]) -> bool:
+        # Other code in the process may be compiled too, such as generation, which says nothing of the training passes.
+        is_compiled = self._counter.has_compiled_training
+        if self._has_hidden_device or (is_compiled and (replays_cuda_graphs() or self._compiler_hides_surplus(moes))):
+            return True
+        if self._foreign.has_foreign_attention:
+            return not self._foreign.attention_calls
+        return is_compiled and self._generated_kernels.has_matmuls()
+
+    def traced_flops(self, usual: dict[Account, int], shared_by: int) -> dict[Account, int]:
+        """The FLOPs of the step's calls, on the device and in the dtype of the `usual` work, or else of the weights."""
+        if not self._in_step:
+            raise UnsupportedModelError("compiled kernels hide the work, and the model itself was not called")
+        like = max(usual, key=usual.__getitem__) if usual else next(self._model.parameters())
+        flops: Counter[Account] = Counter()
+        for count, text_length, repeats in self._traces():
+            attention_share = count.by_part.get("attention", 0) / max(count.forward, 1)
+            for is_model, each in (True, count.forward + count.backward), (False, count.recompute + count.surplus):
+                amount = repeats * each // shared_by
+                in_attention = round(amount * attention_share)
+                flops[Account(is_model, like.device, like.dtype, False, 0)] += amount - in_attention
+                flops[Account(is_model, like.device, like.dtype, False, text_length)] += in_attention
+        return flops
+
+    def _compiler_hides_surplus(self, moes: Iterable[MoE]) -> bool:
+        """Hooks do nothing in compiled code, so one trace says whether its MoE blocks have a surplus."""
+        if self._has_compiled_surplus is None and self._in_step and any(moe.has_surplus is None for moe in moes):
+            self._has_compiled_surplus = False
+            with contextlib.suppress(UnsupportedModelError, torch.OutOfMemoryError):
+                count, _, _ = next(self._traces())
+                self._has_compiled_surplus = count.surplus > 0
+        return bool(self._has_compiled_surplus)
+
+    def _traces(self) -> Iterator[tuple[FlopCount, int, int]]:
         """For each shape of call in the step: its count, the length of its text, and how often it was made."""
         for (key, text_length), repeats in self._in_step.items():
             if key not in self._counts:

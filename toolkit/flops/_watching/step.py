@@ -1,6 +1,6 @@
 """From all that was seen of a step to the work of one device."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,7 +74,7 @@ class Step:
     forecast: Forecast
     refutes: int = 0  # how many of the steps before it were forecast wrongly; known with its result
 
-    def fetch(self) -> None:
+    def __post_init__(self) -> None:
         for sums in (*self.seen.all(), self.documents):
             sums.fetch()
 
@@ -101,9 +101,10 @@ class Step:
 
     def _cost(self) -> Cost | None:
         everywhere = self.seen.all()
-        totals: Counter[Hashable] = Counter()
+        totals: dict[Hashable, int] = defaultdict(int)
         for batches in everywhere:
-            totals.update(batches.read())
+            for name, amount in batches.read().items():
+                totals[name] += amount
         longest = max(batches.longest for batches in everywhere)
         # A model may skip the images that are padding, which no shape in its batch shows.
         has_media = self.seen.has_media()
@@ -119,7 +120,7 @@ class Step:
             self.forecast.forget()
         return cost
 
-    def _counted_cost(self, flops: dict[Account, int], totals: Counter[Hashable]) -> Cost:
+    def _counted_cost(self, flops: dict[Account, int], totals: dict[Hashable, int]) -> Cost:
         within_documents = self.documents.read()
         model = float(within_documents[True])
         hardware = model + within_documents[False]
@@ -135,9 +136,9 @@ class Step:
         return Cost(model, hardware)
 
 
-def _over_all_lengths(totals: Counter[Hashable]) -> Counter[Hashable]:
+def _over_all_lengths(totals: dict[Hashable, int]) -> dict[Hashable, int]:
     """The totals that a cost may follow from. A pair of positions costs the same in a row of any length."""
-    features: Counter[Hashable] = Counter({"steps": 1})
+    features: dict[Hashable, int] = defaultdict(int, steps=1)
     for name, amount in totals.items():
         if isinstance(name, tuple) and name[0] in ("rows", "pairs"):
             name = name[0], *name[2:]

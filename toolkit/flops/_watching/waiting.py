@@ -2,14 +2,20 @@
 
 A wait begins when a backward pass, an optimizer step or the whole step ends, and lasts until the next matmul, whichever
 model runs it. Both ends are events on the device, so a host that loads while the device is still busy does not count.
+
+Matmuls are seen only in the steps that are counted. If those show that each wait ends in a call of the watched model,
+as is usual, the other steps are timed too.
 """
 
+import contextlib
 import itertools
 from collections import deque
 from typing import Literal
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from toolkit._backends.torch.autograd import after_backward, running_node
 from toolkit.flops._window import Event, event_now
 
 _State = Literal["waiting", "working", "off"]
@@ -22,13 +28,35 @@ class Waiting:
         self.steps: deque[tuple[float, float]] = deque(maxlen=window)  # seconds: waited, and in all
         self._marks: list[tuple[Event, _State]] = []
         self._unfinished: deque[list[tuple[Event, _State]]] = deque()
+        self._needs_matmuls = False
+        self._passes = 0
+        self._accumulates = True  # a step's only backward pass is followed by the optimizer, and not by a wait
+
+    def watch_optimizers(self, undo: contextlib.ExitStack) -> None:
+        undo.enter_context(register_optimizer_step_post_hook(self._begin_wait))
+
+    def wait_after_backward(self, parameter: torch.Tensor) -> None:
+        self._passes += 1
+        if self._accumulates and self.state != "off" and running_node() is not None:
+            after_backward(self._begin_wait)
+
+    def begin_step(self, *, sees_matmuls: bool) -> None:
+        self._accumulates, self._passes = self._passes != 1, 0
+        self._needs_matmuls &= not sees_matmuls
+        if not self._needs_matmuls:
+            self.enter("waiting")
+
+    def end_wait(self, *, by_matmul: bool) -> None:
+        if self.state == "waiting":
+            self._needs_matmuls |= by_matmul
+            self.enter("working")
 
     def enter(self, state: _State) -> None:
         if state != self.state:
             self.state = state
             self._marks.append((event_now(self.device), state))
 
-    def begin_wait(self, *_: object) -> None:
+    def _begin_wait(self, *_: object) -> None:
         """If a wait had begun already, that was too early: the time since has gone into work without matmuls."""
         if self.state != "off" and not torch.compiler.is_compiling():
             if self.state == "waiting":
@@ -36,22 +64,21 @@ class Waiting:
             self.enter("waiting")
 
     def end_step(self) -> None:
-        self.begin_wait()
+        self._begin_wait()
         self.enter("off")
         marks, self._marks = self._marks, []
-        if len({type(event) for event, _ in marks}) == 1:
+        if marks and type(marks[0][0]) is type(marks[-1][0]):  # or the accelerator was first used during the step
             self._unfinished.append(marks)
         while self._unfinished and self._unfinished[0][-1][0].query():
-            pairs = itertools.pairwise(self._unfinished.popleft())
-            spans = [(state, start.elapsed_time(end) / 1000) for (start, state), (end, _) in pairs if state != "off"]
-            self.steps.append(
-                (sum(span for state, span in spans if state == "waiting"), sum(span for _, span in spans))
-            )
+            seconds = {"waiting": 0.0, "working": 0.0, "off": 0.0}
+            for (start, state), (end, _) in itertools.pairwise(self._unfinished.popleft()):
+                seconds[state] += start.elapsed_time(end) / 1000
+            self.steps.append((seconds["waiting"], seconds["waiting"] + seconds["working"]))
 
     def restart(self) -> None:
         self._marks = [(event_now(self.device), "waiting")] if self.state != "off" else []
         self.state = "waiting" if self._marks else "off"
 
     def share(self) -> float | None:
-        seconds = sum(whole for _, whole in self.steps)
-        return sum(waited for waited, _ in self.steps) / seconds if seconds else None
+        waited, seconds = map(sum, zip((0.0, 0.0), *self.steps, strict=True))
+        return waited / seconds if seconds else None

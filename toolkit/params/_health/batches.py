@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -27,6 +27,7 @@ _T = TypeVar("_T")
 # Keeping a batch keeps its memory. The latest always stays, and earlier ones of the same step within these limits.
 _MOST_BYTES = 64 * 2**20
 _MOST_BATCHES = 256
+_CPU = torch.device("cpu")
 
 
 class _PassState(NamedTuple):
@@ -70,7 +71,8 @@ class BatchLog:
     those names stay, in this file, and without a model they do nothing.
     """
 
-    def __init__(self, model: Module | None = None) -> None:
+    def __init__(self, model: Module | None = None, on_batch: Callable[[], None] = lambda: None) -> None:
+        self._on_batch = on_batch
         self._batches: deque[_Batch] = deque(maxlen=_MOST_BATCHES)
         self._losses: deque[Tensor] = deque(maxlen=_MOST_BATCHES)
         # Compiled code may only assign: if it appended, it would be compiled again for each length of the list.
@@ -90,10 +92,9 @@ class BatchLog:
         self._hooks.close()
 
     def add(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
-        # torch looks inside a dict, but not inside another mapping, such as a tokenizer's `BatchEncoding`.
-        values = [dict(value) if isinstance(value, UserDict) else value for value in (*args, *kwargs.values())]
-        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        self._on_batch()
+        tensors = list(_tensors_in((*args, *kwargs.values())))
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         kept_args = tuple(map(_snapshot, args))
         kept_kwargs = {name: _snapshot(value) for name, value in kwargs.items()}
@@ -179,6 +180,16 @@ def _run_again(model: Module, batch: _Batch) -> list[NonFiniteError]:
 
     sandbox.run(work, model, batch.function, batch.args, batch.kwargs)
     return faults
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif value is not None:
+            # torch looks inside a dict, but not inside another mapping, such as a tokenizer's `BatchEncoding`.
+            leaves = tree_leaves(dict(value) if isinstance(value, UserDict) else value)
+            yield from (leaf for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def _snapshot(argument: object) -> object:

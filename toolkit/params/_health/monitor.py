@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from toolkit._backends import deepspeed
 from toolkit._backends.wrappers import optimizer_layers
-from toolkit._base.arguments import check_factor, check_integer
+from toolkit._base.arguments import check_factor, check_integer, check_number
 from toolkit._base.imports import default_group, is_module
 from toolkit._base.text import abridge, counted
 from toolkit._learning import no_gradient
@@ -29,9 +29,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
 
-    from toolkit.params._health.probes import Reading
+    from toolkit.params._health.reading import Reading
 
-_FLOAT32_MAX = 3.4028234e38  # clipping sums the squares in float32
 _LEAST_UNTRAINED = 0.1  # of the weights or the tensors. Many healthy models have an unused pooler or mask token.
 
 
@@ -90,8 +89,8 @@ class GradientMonitor:
         if self._uses_deepspeed:
             self._probe: Probe = DeepSpeedProbe(model, zero_optimizer)
         else:
-            self._probe = Probe(model, scaler or getattr(optimizer, "scaler", None))
-        self._batches = BatchLog(model)
+            self._probe = Probe(model, scaler or getattr(optimizer, "scaler", None), optimizer)
+        self._batches = BatchLog(model, self._probe.hooks.before_forward)
         # DeepSpeed updates master weights of its own.
         self._updates = None if optimizer is None or self._uses_deepspeed else Updates(optimizer, self._patience)
         self._reading: Reading | None = None
@@ -99,12 +98,16 @@ class GradientMonitor:
         self._trained_steps = 0
         self._groups: tuple[list[str], dict[str, list[int]]] = [], {}  # with the names that they were made of
 
-    def check(self, loss: Tensor | float | None = None, *, step: int | None = None) -> float:
+    def check(
+        self, loss: Tensor | float | None = None, *, step: int | None = None, max_norm: float | None = None
+    ) -> float:
         """Look at the gradients, once before each optimizer step, before or after clipping. A collective among ranks.
 
         Args:
             loss: The step's loss, for the messages. By default, the `"loss"` that the model returned, if any.
             step: The step's number, for the messages. By default, one more than the last, from 1.
+            max_norm: Clip the model's gradients to this norm, in place of `clip_grad_norm_`. One read of the gradients
+                then serves both. With a loss scaler, it may come before or after `unscale_`.
 
         Returns:
             The gradient norm before clipping, without the loss scale. Under DeepSpeed it is the root mean square of
@@ -114,23 +117,29 @@ class GradientMonitor:
             NonFiniteGradientError: A gradient is NaN or infinite, and no loss scaler will skip the step. Every rank
                 raises. Its `module` names the culprit if running the batch again found one.
             TypeError: `loss` is neither a tensor nor a number.
-            ValueError: The monitor has been closed.
+            ValueError: The monitor has been closed, or `max_norm` is not above zero or is given under DeepSpeed.
         """
         import torch
 
         if self._is_closed:
             raise ValueError("this GradientMonitor has been closed; make a new one")
-        if not isinstance(loss, torch.Tensor | numbers.Real | None):
+        if loss is not None and not isinstance(loss, (torch.Tensor, numbers.Real)):
             raise TypeError(f"loss is a {type(loss).__name__}; expected a tensor or a number, such as outputs.loss")
+        if max_norm is not None:
+            max_norm = check_number("max_norm", max_norm)
+            if self._uses_deepspeed:
+                raise ValueError("DeepSpeed does its own clipping: set gradient_clipping in its config, not max_norm=")
+        self._probe.reads_late = max_norm is not None
         self._step = self._step + 1 if step is None else step
-        losses = self._batches.losses() if loss is None else [torch.as_tensor(loss)]
+        losses = self._batches.losses() if loss is None else [loss if torch.is_tensor(loss) else torch.tensor(loss)]
         try:
             reading = self._reading = self._probe.read(losses, self._ranks())
-            norm = math.sqrt(reading.before.sum())
-            self._judge(reading, norm)
+            self._judge(reading)
         finally:
             self._batches.clear()
-        return norm
+        if max_norm is not None and reading.norm > max_norm:
+            self._probe.clip(reading.norm, max_norm)
+        return reading.norm
 
     def to_log(self) -> dict[str, float]:
         """The figures of the last `check`, by name, for a logger. There are at most 33, at any depth.
@@ -142,10 +151,10 @@ class GradientMonitor:
         """
         if self._reading is None:
             return {}
-        squares = self._reading.before
-        figures = {"grad_norm_before_clipping": math.sqrt(squares.sum())}
+        squares = self._reading.before.tolist()
+        figures = {"grad_norm_before_clipping": self._reading.norm}
         for group, positions in self._trained_groups(self._reading).items():
-            figures[f"grad_norm/{group}"] = math.sqrt(squares[positions].sum())
+            figures[f"grad_norm/{group}"] = math.sqrt(sum(map(squares.__getitem__, positions)))
             if self._updates is not None and group in self._updates.ratios:
                 figures[f"update_ratio/{group}"] = self._updates.ratios[group]
         return {name: value for name, value in figures.items() if math.isfinite(value)}
@@ -166,13 +175,13 @@ class GradientMonitor:
 
     def close(self) -> None:
         """Remove the hooks, and let go of the batches."""
-        was_never_asked = not (self._is_closed or self._reading) and self._probe.backward_passes >= self._patience
+        was_never_asked = not (self._is_closed or self._reading) and self._probe.hooks.passes >= self._patience
         self._is_closed = True
         self._probe.detach()
         self._batches.detach()
         self._batches.clear()
         if was_never_asked:
-            passes = f"{self._probe.backward_passes:,} backward passes"
+            passes = f"{self._probe.hooks.passes:,} backward passes"
             self._warn(
                 f"the monitor saw {passes} and no step, so it has checked nothing: call check() before each step"
             )
@@ -186,24 +195,23 @@ class GradientMonitor:
     def _ranks(self) -> ProcessGroup | None:
         return self._group or default_group()
 
-    def _judge(self, reading: Reading, norm: float) -> None:
+    def _judge(self, reading: Reading) -> None:
         """All ranks have the same reading, so they agree on each further collective."""
-        remaining = float(reading.after.sum())
-        if not (math.isfinite(remaining) or self._probe.skips_overflows):
+        if not (math.isfinite(reading.norm_after) or self._probe.skips_overflows):
             self._raise_if_non_finite(reading)
-        if reading.ran_backward and not reading.has_gradients:
-            return  # the optimizer steps inside the backward pass, and leaves nothing to judge
-        if 0 < remaining < math.inf and not _overflows(norm):
+        if 0 < reading.norm_after < math.inf and not reading.overflows:
             self._dead_steps = 0
-            spike = self._spikes.add(norm) if 0 < norm < math.inf else None
+            spike = self._spikes.add(reading.norm) if 0 < reading.norm < math.inf else None
             if spike is not None:
                 self._warn(f"at step {self._step}, {spike}. {largest_shares(reading.names, reading.before.tolist())}")
             for warning in filter(None, self._judge_learning(reading)):
                 self._warn(f"at step {self._step}, {warning[0].lower()}{warning[1:].removesuffix('.')}")
             return
+        if reading.ran_backward and not reading.reached.any():
+            return  # the optimizer steps inside the backward pass, and leaves nothing to judge
         self._dead_steps += 1
         if self._dead_steps == self._patience:
-            cause = self._cause_of_dead_step(reading, norm)
+            cause = self._cause_of_dead_step(reading)
             self._warn(
                 f"at step {self._step}, the model has learnt nothing for {counted(self._patience, 'step')}: {cause}"
             )
@@ -213,7 +221,7 @@ class GradientMonitor:
         self._trained_steps += 1
         entries = self._probe.entries
         if self._updates is not None:
-            yield self._updates.step(entries, self._trained_groups(reading))
+            yield self._updates.step(entries, lambda: self._trained_groups(reading))
         if self._trained_steps <= self._patience:
             # What was frozen in any of these steps may have been meant to wait.
             is_excused = reading.reached | [not entry.tensor.requires_grad for entry in entries]
@@ -268,10 +276,10 @@ class GradientMonitor:
             return "The optimizer has not stepped, so the weights are intact"
         return "Some weights were not finite before this step: resume from a checkpoint"
 
-    def _cause_of_dead_step(self, reading: Reading, norm: float) -> str:
-        if not reading.has_gradients:
+    def _cause_of_dead_step(self, reading: Reading) -> str:
+        if not reading.reached.any():
             return "no parameter has a gradient. Check that some are trainable, and that the loss depends on them"
-        if self._probe.skips_overflows and not math.isfinite(reading.after.sum()):
+        if self._probe.skips_overflows and not math.isfinite(reading.norm_after):
             fault = self._find_fault()
             sentences = [
                 "the loss scaler skips every step, as the gradients are not finite",
@@ -279,16 +287,16 @@ class GradientMonitor:
                 f"In the last step, {fault}" if isinstance(fault, NonFiniteError) else _unnamed(fault),
             ]
             return ". ".join(filter(None, sentences))
-        if _overflows(norm):
+        if reading.overflows:
             largest = reading.before.max()
             names = [name for name, square in zip(reading.names, reading.before, strict=True) if square >= largest]
             return (
                 "the gradients are finite, but their norm overflows float32, so that clipping sets them all to zero. "
                 f"The largest are in {_listed(names)}"
             )
-        if norm:
+        if reading.norm:
             return (
-                f"the backward pass left a gradient norm of {norm:.4g}, but the gradients are zero or gone by now. "
+                f"the backward pass left a norm of {reading.norm:.4g}, but the gradients are zero or gone by now. "
                 "Clipping does that if the norm overflows their dtype, and so does zero_grad() before the step"
             )
         loss = "" if reading.loss is None else f" and the loss is {_kind_of(reading.loss)}"
@@ -306,10 +314,6 @@ class GradientMonitor:
         group = self._ranks()
         if group is None or group.rank() == 0:
             warnings.warn(message, TrainingWarning, stacklevel=4)  # the caller of `check`
-
-
-def _overflows(norm: float) -> bool:
-    return norm > math.sqrt(_FLOAT32_MAX)
 
 
 def _non_finite(names: list[str], squares: Iterable[float]) -> list[str]:

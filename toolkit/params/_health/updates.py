@@ -1,15 +1,16 @@
 """Whether the weights move, from a small sample.
 
-Some elements of some weights of each group are copied before an optimizer step, with their gradients, and compared at
-the next check. That happens in one step out of several, and on this rank's own part of the weights.
+Some elements of some weights of each group are copied before an optimizer step, and compared at the next check.
+That happens in one step out of several, and on this rank's own part of the weights.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from toolkit._base.dtype_names import dtype_name
 from toolkit._base.text import counted
 from toolkit._inventory import Entry
 from toolkit._learning import lost_share, not_optimized, peak_rate, updates_lost
+from toolkit.params._health.norms import joined, without_autocast
 from toolkit.params._health.values import local_values
 from toolkit.params._statistics import gradient_of, weight_of
 
@@ -33,7 +35,7 @@ class _Sample(NamedTuple):
     group: str
     entry: Entry
     weight: Tensor
-    gradient: Tensor
+    gradient: Tensor | None  # only a verdict needs it
 
 
 class Updates:
@@ -52,20 +54,20 @@ class Updates:
         """The ids of the optimizer's parameters."""
         return {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
 
-    def step(self, entries: Sequence[Entry], groups: Mapping[str, list[int]]) -> str | None:
+    def step(self, entries: Sequence[Entry], groups: Callable[[], Mapping[str, list[int]]]) -> str | None:
         """Call before each optimizer step that will not be skipped. Returns a warning, once for each cause."""
-        rate = max((float(group.get("lr") or 0) for group in self._optimizer.param_groups), default=0)
-        has_rate = any(group.get("lr") is not None for group in self._optimizer.param_groups)
-        peak = max(self._highest_rate, *(peak_rate(group) or 0 for group in self._optimizer.param_groups))
+        rates = [float(group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None]
+        rate = max(rates, default=0)
         is_warming_up = rate > self._highest_rate
         self._highest_rate = max(self._highest_rate, rate)
-        self._steps_at_zero = self._steps_at_zero + 1 if has_rate and not rate else 0
+        self._steps_at_zero = self._steps_at_zero + 1 if rates and not rate else 0
 
         warning = self._compare(entries) if self._samples else None
         has_verdict = len(self._faults) >= _SAMPLES_FOR_A_VERDICT
         if self._steps % (_PERIOD if has_verdict else _FIRST_PERIOD) == 1:
+            peak = max(self._highest_rate, *(peak_rate(group) or 0 for group in self._optimizer.param_groups))
             self._is_telling = not (has_verdict or is_warming_up or self._steps_at_zero) and rate >= peak / 2
-            self._samples = self._take(entries, groups)
+            self._samples = self._take(entries, groups())
         self._steps += 1
         if self._steps_at_zero == self._patience:
             return (
@@ -80,23 +82,31 @@ class Updates:
             for position in positions[:: math.ceil(len(positions) / _TENSORS)]:
                 entry = entries[position]
                 weight, gradient = weight_of(entry), gradient_of(entry)
-                if weight is not None and gradient is not None and gradient.layout is torch.strided:
-                    samples.append(_Sample(group, entry, _some_of(weight), _some_of(gradient)))
-        return [sample for sample in samples if len(sample.weight) == len(sample.gradient) > 0]
+                if weight is None or gradient is None or gradient.layout is not torch.strided:
+                    continue
+                if weight.numel() == gradient.numel() > 0:
+                    gradient = _some_of(gradient).clone() if self._is_telling else None
+                    samples.append(_Sample(group, entry, _some_of(weight).clone(), gradient))
+        return samples
 
     def _compare(self, entries: Sequence[Entry]) -> str | None:
         samples, self._samples = self._samples, []
-        now = [_some_of(weight_of(sample.entry)) for sample in samples]  # type: ignore[arg-type]
-        rows = [torch.stack([old.weight, new, old.gradient]) for old, new in zip(samples, now, strict=True)]
-        steps = torch.cat([row.to(rows[0].device) for row in rows], dim=1).cpu().split(list(map(len, now)), dim=1)
-        for group in {sample.group: None for sample in samples}:
-            before, after, _ = torch.cat(
-                [s for s, one in zip(steps, samples, strict=True) if one.group == group], dim=1
-            )
-            if scale := float(before.norm()):
-                self.ratios[group] = float((after - before).norm()) / scale
+        lengths = [sample.weight.numel() for sample in samples]
+        parts = [sample.weight for sample in samples]
+        parts += [_some_of(weight_of(sample.entry)) for sample in samples]  # type: ignore[arg-type]
+        if [part.numel() for part in parts] != 2 * lengths:  # a weight has been resized
+            return None
+        parts += [sample.gradient for sample in samples if sample.gradient is not None]
+        with without_autocast():
+            table = joined(parts).cpu().double().view(-1, sum(lengths))  # before, after, and maybe the gradient
+        before, after = table.numpy()[:2]
+        numbers = {group: number for number, group in enumerate({sample.group for sample in samples})}
+        owners = np.repeat([numbers[sample.group] for sample in samples], lengths)
+        with np.errstate(all="ignore"):
+            ratios = np.sqrt(np.bincount(owners, (after - before) ** 2) / np.bincount(owners, before**2))
+        self.ratios |= zip(numbers, ratios.tolist(), strict=True)
         if self._is_telling:
-            self._faults.append(self._fault_in(samples, steps, entries))
+            self._faults.append(self._fault_in(samples, table.split(lengths, dim=1), entries))
             if len(self._faults) == _SAMPLES_FOR_A_VERDICT and all(self._faults):
                 return self._faults[-1]
         return None
@@ -122,6 +132,6 @@ class Updates:
 
 
 def _some_of(tensor: Tensor) -> Tensor:
-    """A copy of evenly spaced elements. The stride is odd, so that they do not all lie in one column."""
+    """Evenly spaced elements. The stride is odd, so that they do not all lie in one column."""
     values = local_values(tensor).flatten()
-    return values[:: len(values) // _ELEMENTS | 1].to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    return values[:: values.numel() // _ELEMENTS | 1]
