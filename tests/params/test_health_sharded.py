@@ -61,7 +61,8 @@ def clipped_and_spoilt(backend):
     with params.GradientMonitor(model) as monitor:
         backward(model)
         norms = monitor.check(max_norm=0.01), params.gradient_report(model).total_norm
-        model.zero_grad()
+    model.zero_grad()
+    with params.GradientMonitor(model) as monitor:
         backward(model)
         for name, parameter in model.named_parameters():
             if parameter.grad is not None and ("mlp" in name or "flat" in name):

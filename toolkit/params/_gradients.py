@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class GradientRow(Result):
     """One trainable parameter's gradient. The numbers are `None` where it is missing."""
 
@@ -37,6 +38,10 @@ class GradientRow(Result):
     norm: float | None
     min: float | None
     max: float | None
+
+    def __init__(self, name: str, norm: float | None, min: float | None, max: float | None) -> None:
+        fields = self.__dict__  # a frozen dataclass's own way takes twice as long, and there may be many thousands
+        fields["name"], fields["norm"], fields["min"], fields["max"] = name, norm, min, max
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,17 +131,17 @@ def gradient_report(
     is_present, norms, lows, highs = measure_columns(_gradients_of(found), group or default_group())
     names = np.array(found.names, object)
     is_trainable = np.array([kind.trainable and kind.tied_to is None for kind in found.kinds], bool)
-    # A parameter with no elements has no gradient to miss, and gets a row of zeros.
-    has_elements = np.array([kind.numel > 0 or kind.unknown for kind in found.kinds], bool)
     is_measured = is_trainable & is_present
-    is_missing = is_trainable & ~is_present & has_elements
+    is_missing = is_trainable & ~is_present
+    # A parameter with no elements has no gradient to miss, and gets a row of zeros.
+    is_missing[is_missing] = [kind.numel > 0 or kind.unknown for kind in itertools.compress(found.kinds, is_missing)]
     figures = np.where(is_measured, np.stack([norms, lows, highs]) / scale, 0.0)
     cells = figures.astype(object)
     cells[:, is_missing] = None
     is_nan = is_measured & np.isnan(norms)
     return GradientReport(
         total_norm=math.nan if is_nan.any() else math.hypot(*figures[0].tolist()),
-        rows=tuple(map(GradientRow, names[is_trainable], *cells[:, is_trainable])),
+        rows=tuple(map(GradientRow, names[is_trainable].tolist(), *cells[:, is_trainable].tolist())),
         nan=tuple(names[is_nan]),
         inf=tuple(names[is_measured & ((lows == -math.inf) | (highs == math.inf))]),
         missing=tuple(names[is_missing]),
@@ -158,14 +163,15 @@ def _loss_scales(model: Module, found: Inventory, scaler: GradScaler | None) -> 
 
 def _gradients_of(found: Inventory) -> ShardedTensors:
     """A tied parameter has its gradient under its first name. This avoids `found.entries`, which is slow to build."""
+    kinds, tensors = found.kinds, found.tensors
 
     def local_part(index: int) -> Tensor | None:
-        kind = found.kinds[index]
+        kind = kinds[index]
         if kind.tied_to is not None:
             return None
-        return kind.shard.gradient() if kind.shard else getattr(found.tensors[index], "grad", None)
+        return kind.shard.gradient() if kind.shard else getattr(tensors[index], "grad", None)
 
-    return ShardedTensors(found.names, [kind.numel for kind in found.kinds], local_part)
+    return ShardedTensors(found.names, [kind.numel for kind in kinds], local_part)
 
 
 def check_scaler(scaler: object) -> None:

@@ -28,14 +28,6 @@ class Reduced(NamedTuple):
     values: Tensor  # of shape (3, len(owners)): the norms, the minima and the maxima
 
 
-class _Stack(NamedTuple):
-    """Small tensors of one kind, which wait until there are enough of them for a block."""
-
-    owners: list[int]
-    waiting: list[Tensor]
-    capacity: int
-
-
 def reduce_all(tensors: Iterable[tuple[int, Tensor]], precision: torch.dtype) -> list[Reduced]:
     """Reduce tensors, each given with its index, summing their squares in `precision`."""
     import torch
@@ -55,32 +47,23 @@ def _blocks(tensors: Iterable[tuple[int, Tensor]], cut_on_any_device: bool) -> I
     """Yield the index of each row's tensor, and the block."""
     import torch
 
-    stacks: dict[object, _Stack] = {}
+    small: dict[object, dict[int, Tensor]] = {}
     for index, tensor in tensors:
         # Most small tensors are like an earlier one, and need no more than this look-up.
         kind = tensor.shape, tensor.dtype, tensor.device, tensor.layout
-        stack = stacks.get(kind)
-        if stack is None and _is_stackable(tensor):
-            stack = stacks[kind] = _Stack([], [], capacity=_BLOCK // tensor.numel())
-        if stack is None:
+        if (alike := small.get(kind)) is not None:
+            alike[index] = tensor
+        elif 0 < tensor.numel() <= _SMALL and tensor.layout is torch.strided and not tensor.is_complex():
+            small[kind] = {index: tensor}
+        else:
             for values in _real_values(tensor):
                 parts = _slices(values) if values.is_cpu or cut_on_any_device else [values]
                 yield from (([index], part.unsqueeze(0)) for part in parts)
-            continue
-        owners, waiting, capacity = stack
-        owners.append(index)
-        waiting.append(tensor)
-        if len(waiting) == capacity:
-            del stacks[kind]
-            yield owners, torch.stack(waiting)
-    for owners, waiting, _ in stacks.values():
-        yield owners, torch.stack(waiting)
-
-
-def _is_stackable(tensor: Tensor) -> bool:
-    import torch
-
-    return 0 < tensor.numel() <= _SMALL and tensor.layout is torch.strided and not tensor.is_complex()
+    for alike in small.values():
+        owners, members = list(alike), list(alike.values())
+        rows = _BLOCK // members[0].numel()
+        for start in range(0, len(owners), rows):
+            yield owners[start : start + rows], torch.stack(members[start : start + rows])
 
 
 def _real_values(tensor: Tensor) -> list[Tensor]:
