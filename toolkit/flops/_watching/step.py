@@ -138,7 +138,7 @@ class Step:
 
 def _over_all_lengths(totals: dict[Hashable, int]) -> dict[Hashable, int]:
     """The totals that a cost may follow from. A pair of positions costs the same in a row of any length."""
-    features: dict[Hashable, int] = defaultdict(int, steps=1)
+    features: dict[Hashable, int] = defaultdict(int, {"steps": 1})
     for name, amount in totals.items():
         if isinstance(name, tuple) and name[0] in ("rows", "pairs"):
             name = name[0], *name[2:]

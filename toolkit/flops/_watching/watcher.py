@@ -51,7 +51,7 @@ class Watcher:
         self._blindness: str | None = None  # why no step's FLOPs can be known
         self._is_closed = False
         self._should_count = True
-        self._steps = 0
+        self._steps, self._step_began, self._first_node = 0, 0.0, 0
         self._parameters = list(model.parameters())
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._undo = contextlib.ExitStack()
@@ -97,8 +97,7 @@ class Watcher:
         self._counter.reset()
         self._flops: Counter[Account] = Counter()
         self._matmuls = 0
-        self._step_began: float = time.perf_counter()
-        self._first_node: int = next_node_number()
+        self._step_began, self._first_node = time.perf_counter(), next_node_number()
 
     def end_step(self) -> Step:
         seconds, nodes = time.perf_counter() - self._step_began, next_node_number() - self._first_node
