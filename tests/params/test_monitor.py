@@ -301,9 +301,7 @@ def test_a_loss_outside_the_model_is_searched_only_if_remembered():
         return bad_backward(model(batch)).sum()
 
     compute_loss(torch.ones(4)).backward()
-    with pytest.raises(
-        NonFiniteGradientError, match=r"did not repeat the fault, but that left out your loss.*monitor\.remember"
-    ):
+    with pytest.raises(NonFiniteGradientError, match=r"outside the model was left out.*monitor\.remember"):
         monitor.check()
     monitor.remember(compute_loss, torch.ones(4))
     compute_loss(torch.ones(4)).backward()

@@ -137,9 +137,11 @@ class BatchLog:
                 where = f"on rank {rank}, " if len(outcomes) > 1 else ""
                 return NonFiniteError(f"{where}{outcome}", module=outcome.module)
         why_not = "running the batch again did not repeat the fault"
-        if not (self.has_own_loss or self.losses()):
-            why_not += ", but that left out your loss, which is computed outside the model. To search that too, call "
-            why_not += "monitor.remember(compute_loss, batch) before each batch"
+        if not self.has_own_loss:
+            why_not = (
+                "running the model again found no fault, and any loss that is computed outside the model was left out. "
+                "To search that too in a loop of your own, call monitor.remember(compute_loss, batch) before each batch"
+            )
         return next(filter(None, outcomes), why_not)
 
     def _on_call(self, module: Module, args: Args, kwargs: Kwargs) -> None:
