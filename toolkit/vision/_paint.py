@@ -36,25 +36,44 @@ def lines(canvas: Pixels, segments: Array | Sequence[Segment], colours: Array | 
     first_u = np.ceil(u0 - reach).clip(0, u_size).astype(int)
     steps = np.ceil(u1 + reach).clip(0, u_size).astype(int) - first_u
     across = np.arange(min(math.ceil(2 * reach * secant.max(initial=1)), max(canvas.shape)))[:, None]
+    offsets, length = across.astype(np.float32), (u1 - u0) * secant
+    strides = np.where(is_steep[:, None], (canvas.shape[1], 1), (1, canvas.shape[1]))  # along u and v, in pixels
     palette = np.asarray(colours, np.uint8).reshape(-1, 3)
 
     batch_of = np.cumsum(steps) * len(across) // _BATCH
     for batch in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(batch_of)) + 1):
         line = batch.repeat(steps[batch])  # for each step, the line that it belongs to
         u = first_u[line] + np.arange(len(line)) - (np.cumsum(steps[batch]) - steps[batch]).repeat(steps[batch])
-        du, rise, stretch = u - u0[line], slope[line], secant[line]
-        v = np.ceil(v0[line] + du * rise - reach * stretch).clip(0, v_size[line]).astype(int) + across
+        du, rise, cosine = u - u0[line], slope[line], 1 / secant[line]
+        v = np.ceil(v0[line] + du * rise - reach / cosine).clip(0, v_size[line]).astype(int)
         dv = v - v0[line]
-        along = (du + dv * rise) / stretch
-        beyond_ends = along - along.clip(0, (u1 - u0)[line] * stretch)
-        cover = reach - np.sqrt(((dv - du * rise) / stretch) ** 2 + beyond_ends**2)
-        opacity = (255 * cover.clip(0, 1) + 0.5).astype(np.uint8).ravel() * (v < v_size[line]).ravel()
-        touched = np.argsort(opacity, kind="stable")[np.count_nonzero(opacity == 0) :]  # the last write to a pixel wins
-        row = canvas.shape[1]
-        pixels = np.where(is_steep[line], u * row + v, v * row + u).take(touched)
-        under = canvas.reshape(-1, 3).take(pixels, axis=0)
-        blended = blend(under, palette.take(line[touched % max(len(line), 1)], axis=0), opacity[touched, None])
-        canvas.view("V3").put(pixels, blended.view("V3"))  # whole pixels, which is faster than by channel
+        # For the first pixel of each run: how far it is beside its line, before its start and after its end. From
+        # there on the distances that matter are small, so float32 will do.
+        along = (du + dv * rise) * cosine
+        measures = [(dv - du * rise) * cosine, -along, along - length[line], cosine, rise * cosine]
+        beside, before, after, cosine, sine = np.array(measures, np.float32)
+        advance = offsets * sine
+        beyond = np.maximum(np.maximum(before - advance, after + advance), 0)
+        distance = np.sqrt(np.square(beside + offsets * cosine) + np.square(beyond))
+        opacity = (255 * reach + 0.5 - 255 * distance).clip(0, 255).astype(np.uint8)
+        opacity *= across < v_size[line] - v
+        u_stride, v_stride = strides[line].T
+        pixels = across * v_stride + (u * u_stride + v * v_stride)
+        _blend_pixels(canvas, pixels, palette.take(line, axis=0), opacity)
+
+
+def _blend_pixels(canvas: Pixels, pixels: Array, colours: Pixels, opacity: Pixels) -> None:
+    """`pixels` are flat indices, with a colour for each column. Of several writes to one, the most opaque wins."""
+    whole = canvas.view("V3").ravel()  # numpy moves whole pixels faster than their channels
+    each_colour = np.tile(colours, (len(pixels), 1)).view("V3").ravel()
+    opacity = opacity.ravel()
+    partial = np.flatnonzero((opacity > 0) & (opacity < 255))
+    partial = partial.take(opacity.take(partial).argsort(kind="stable"))
+    places = pixels.take(partial)
+    under, over = whole.take(places).view(np.uint8), each_colour.take(partial).view(np.uint8)
+    whole.put(places, blend(under, over, opacity.take(partial).repeat(3)).view("V3"))
+    opaque = np.flatnonzero(opacity == 255)
+    whole.put(pixels.take(opaque), each_colour.take(opaque))
 
 
 def rectangle(canvas: Pixels, box: Rectangle, colour: Colour, width: int, fill: bool) -> None:

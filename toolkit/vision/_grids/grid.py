@@ -131,7 +131,7 @@ def _gather(arriving: Iterable[Pixels], cell: Size | None, most_held: float) -> 
         if cell:
             pictures.append(_fit(picture, size, cell))
             continue
-        pictures.append(_shrink(picture, allowance))
+        pictures.append(picture if allowance == math.inf else _shrink(picture, allowance))
         held += pictures[-1].size // 3
         if held > most_held and len(pictures) > 1:
             allowance = _MOST_PIXELS / len(pictures)
@@ -193,6 +193,8 @@ def _blank(width: int, height: int, like: Pixels) -> Pixels:
 
 
 def _fit(picture: Pixels, original_size: Size, cell: Size) -> Pixels:
+    if original_size == cell and picture.shape[1::-1] == cell:
+        return picture
     factor = min(cell.width / original_size.width, cell.height / original_size.height)
     # An enlarged thumbnail shows its pixels as squares, since smoothing would suggest detail that is not there.
     return _resize(

@@ -13,7 +13,7 @@ from toolkit._base.results import Result
 from toolkit._base.text import abridge
 from toolkit.vision._grounding.dialects import DIALECTS, Dialect
 from toolkit.vision._grounding.syntax import FOREIGN, Mention, Syntax
-from toolkit.vision._grounding.units import InputPixels, NotABoxError, Units
+from toolkit.vision._grounding.units import InputPixels, NotABoxError
 from toolkit.vision._inputs import as_array, to_builtin
 from toolkit.vision._text.labels import read_labels
 from toolkit.vision._types import Array, Label, LabelsLike, NumbersLike, Size
@@ -72,16 +72,19 @@ def parse_boxes(
         raise TypeError(f"text must be one decoded answer, as a string; got {type(text).__name__}")
     (syntax, units), frame, input_frame = _read_arguments(dialect, size, input_size)
     found = ParsedBoxes([], [], [], [], [])
-    for mention in _mentions(syntax, text):
+    to_pixels = units.reader(frame, input_frame)
+    for source, label, numbers, fault in _mentions(syntax, text):
         try:
-            pixels = _to_pixels(mention, units, frame, input_frame)
+            if fault:
+                raise NotABoxError(fault)
+            pixels = to_pixels(numbers)
         except NotABoxError as error:
-            ellipsis = "…" if len(mention.text) > _QUOTED else ""
-            found.problems.append(f"{mention.text[:_QUOTED] + ellipsis!r}: {error}")
+            ellipsis = "…" if len(source) > _QUOTED else ""
+            found.problems.append(f"{source[:_QUOTED] + ellipsis!r}: {error}")
             continue
         shapes, labels = (found.boxes, found.labels) if len(pixels) == 4 else (found.points, found.point_labels)
         shapes.append(pixels)
-        labels.append(mention.label)
+        labels.append(label)
     return found
 
 
@@ -165,15 +168,6 @@ def _read_size(name: str, size: Sequence[int]) -> Size:
     if not isinstance(sides, list | tuple) or len(sides) != 2:
         raise ValueError(f"{name} is {size!r}; expected (width, height)")
     return Size(*(check_integer(name, side) for side in sides))
-
-
-def _to_pixels(mention: Mention, units: Units, size: Size, input_size: Size) -> list[float]:
-    if mention.fault:
-        raise NotABoxError(mention.fault)
-    pixels = units.to_pixels(mention.numbers, size, input_size)
-    if pixels[-2] < pixels[0] or pixels[-1] < pixels[1]:
-        raise NotABoxError("it ends before it starts")
-    return [float(min(max(pixel, 0), size[axis % 2])) for axis, pixel in enumerate(pixels)]
 
 
 def _read_shapes(boxes: NumbersLike, size: Size) -> Array:

@@ -7,6 +7,7 @@ own box when braces are missing. Labels are assigned at the end, because one may
 enclosing object.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -78,9 +79,12 @@ class Records:
         text = text if text.isascii() else _FULL_WIDTH.sub(_in_ascii, text)
         outside = current = _Object(0)  # takes the fields that stand outside any braces
         found: list[_Object | Mention] = [outside]
-        for match in re.finditer(self._pattern(), text):
+        for match in self._pattern.finditer(text):
             kind = match.lastgroup
-            if kind == "open":
+            if kind == "usual":
+                before, source, x0, y0, x1, y1, after = match.group(2, 3, 4, 5, 6, 7, 8)
+                found.append(Mention(source, before or after, (float(x0), float(y0), float(x1), float(y1))))
+            elif kind == "open":
                 current = _Object(match.start(), current, key=current.last_nested_key)
                 found.append(current)
             elif kind == "close":
@@ -105,7 +109,10 @@ class Records:
             else:
                 current.texts.setdefault(match["other_key"], [])
         for item in found:
-            yield from item.mentions() if isinstance(item, _Object) else [item]
+            if isinstance(item, _Object):
+                yield from item.mentions()
+            else:
+                yield item
         is_reported = any(shape.fault for shapes in current.shapes.values() for shape in shapes)
         if current.parent and not is_reported:
             yield Mention(text[current.start :], fault="the object is never closed, so the answer may be cut off")
@@ -118,10 +125,17 @@ class Records:
             records.append(coordinates if label is None else {**coordinates, "label": label})
         return json.dumps(records, ensure_ascii=False)
 
-    def _pattern(self) -> str:
+    @functools.cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        # Nearly all objects are well formed, with a label before or after the numbers. Reading those in one match gives
+        # the same result as reading them field by field, several times as fast.
+        digits, plain_label = r"\s*+([0-9]{1,12}+)\s*+", r'"label":\s*+"([^"\\\n]++)"'
+        box = rf'"{self.box_key}":\s*+\[{digits},{digits},{digits},{digits}\]'
+        usual = rf"(?P<usual>\{{\s*+(?:{plain_label},\s*+)?({box})(?(2)|,\s*+{plain_label})\s*+\}}[,\s]*+)"
         label_key = rf"""(?i:label|(?:{"|".join(_LABEL_KEYS)})(?=["']))"""
         label = rf"""{_STRING}|\[\s*["'][^\[\]{{}}:]*\]?|[^\[\]{{}},:\n]++(?!:)"""
         alternatives = [
+            usual,
             r"(?P<open>\{)|(?P<close>\})",
             rf"""["']?\b(?P<key>{self.box_key}|{self.point_key}(?=["'])){_COLON}(?P<array>{_ARRAY}|[^{{}}\n,]*)""",
             rf"""["']?\b(?P<label_key>{label_key}){_COLON}(?!\s)(?P<label>{label})""",
@@ -130,7 +144,7 @@ class Records:
             *([POINT_TAG] if self.reads_point_tags else []),
             f"(?P<stray>{STRAY})",
         ]
-        return rf"(?![\s,])(?:{'|'.join(alternatives)})"  # the lookahead only saves time
+        return re.compile(rf"(?![\s,])(?:{'|'.join(alternatives)})")  # the lookahead only saves time
 
     def _coordinates(self, match: re.Match[str]) -> Iterator[Mention]:
         count = 4 if match["key"] == self.box_key else 2

@@ -18,6 +18,7 @@ class Region(NamedTuple):
     pixels: Array
 
 
+_STRIP = 32  # rows
 _NOWHERE = Region((slice(0, 0), slice(0, 0)), np.zeros((0, 0), bool))
 
 
@@ -89,13 +90,24 @@ def _largest_first(areas: dict[int, int]) -> list[int]:
 
 
 def _crop(mask: Array) -> Region:
-    rows = np.flatnonzero(mask.any(axis=1))
-    if not rows.size:
+    if mask.flags.f_contiguous and not mask.flags.c_contiguous:  # as COCO's masks are
+        (columns, rows), pixels = _crop(mask.T)
+        return Region((rows, columns), pixels.T)
+    # Most of a mask is empty, and numpy searches a few long strips three times as fast as many rows.
+    strips = np.logical_or.reduceat(mask.ravel(), np.arange(0, mask.size, _STRIP * mask.shape[1]))
+    if not strips.any():
         return _NOWHERE
-    band = slice(int(rows[0]), int(rows[-1]) + 1)
-    columns = np.flatnonzero(mask[band].any(axis=0))
-    window = band, slice(int(columns[0]), int(columns[-1]) + 1)
-    return Region(window, mask[window])
+    band = _extent(strips)
+    top = band.start * _STRIP
+    rest = mask[top : band.stop * _STRIP]
+    columns = _extent(rest.any(axis=0))
+    rows = _extent(rest[:, columns].any(axis=1))
+    return Region((slice(top + rows.start, top + rows.stop), columns), rest[rows, columns])
+
+
+def _extent(flags: Array) -> slice:
+    """From the first true flag to the last."""
+    return slice(int(flags.argmax()), len(flags) - int(flags[::-1].argmax()))
 
 
 def _nearest(plane: Array, frame: Frame) -> Array:

@@ -21,7 +21,7 @@ def read_labels(labels: object, count: int, noun: str) -> list[Label]:
 def read_scores(scores: object, count: int, noun: str) -> list[float | None]:
     items = one_for_each(scores, "scores", count, noun)
     for item in items:
-        if item is not None and not isinstance(item, float | numbers.Real):
+        if type(item) is not float and item is not None and not isinstance(item, numbers.Real):
             raise TypeError(f"scores must be one number for each box; got {item!r}")
     return cast("list[float | None]", items)
 
