@@ -1,4 +1,4 @@
-"""Capturing 100 MB beside the machinery of pytest's `capfd` fixture."""
+"""Capturing one line, and 100 MB, beside the machinery of pytest's `capfd` fixture."""
 
 import functools
 import os
@@ -42,6 +42,8 @@ def capfd(work: Callable[[], None]) -> int:
 
 
 def main() -> None:
+    line = functools.partial(print, "one line")
+    race("A block that prints one line", {"CaptureStd": lambda: ours(line), "capfd": lambda: capfd(line)}, repeat=21)
     loads = {
         "printed in lines of 1,000 bytes": functools.partial(printing, 100 * MB, 1000),
         "written to the descriptor a megabyte at a time": functools.partial(writing, 100 * MB),

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import tiktoken
 import torch
 import transformers
 
@@ -47,6 +48,18 @@ def race_chats():
     growth("encode_chat, rounds", lambda rounds: functools.partial(encode_chat, tokenizer, chat_of(rounds)), 64)
 
 
+def race_tiktoken(tokenizer, ids):
+    """Each token's bytes are its spelling, which has about the right length and needs no download."""
+    ranks = {token.encode(): rank for token, rank in tokenizer.get_vocab().items()}
+    encoding = tiktoken.Encoding("gpt2", pat_str=r"\S+", mergeable_ranks=ranks, special_tokens={"<end>": len(ranks)})
+    contenders = {
+        "decode_generate_ids": lambda: decode_generate_ids(encoding, ids),
+        "decode_batch": lambda: encoding.decode_batch(ids.tolist()),
+        "decode in a loop": lambda: [encoding.decode(row) for row in ids.tolist()],
+    }
+    race("Decoding 1024 × 512 ids with tiktoken", contenders)
+
+
 def main():
     race_chats()
     allowed = format_bytes(1.2 * 150_000 * 1024 * 2)
@@ -68,6 +81,7 @@ def main():
         },
         goal=1.4,
     )
+    race_tiktoken(tokenizer, ids)
     growth("decode_generate_ids, rows", lambda rows: functools.partial(decode_generate_ids, tokenizer, ids[:rows]), 100)
 
 

@@ -9,6 +9,7 @@ import supervision
 import torch
 import torchvision
 from PIL import Image
+from pycocotools import mask as coco
 from torchvision.transforms.functional import to_pil_image
 
 from benchmarks.harness import growth, race
@@ -77,6 +78,18 @@ def race_grids(side: int, dtype: torch.dtype) -> None:
     race(f"A grid of 64 images, {side}×{side}, {str(dtype).removeprefix('torch.')}", contenders, repeat=9, goal=1)
 
 
+def race_pasted_grids() -> None:
+    images = [Image.fromarray(FRAME[:512, left : left + 512]) for left in range(4)]
+
+    def pasted() -> object:
+        grid = Image.new("RGB", (1024, 1024))
+        for index, image in enumerate(images):
+            grid.paste(image, (index % 2 * 512, index // 2 * 512))
+        return grid
+
+    race("2×2 PIL images of 512×512", {"image_grid": lambda: image_grid(images, 2, 2), "Image.paste": pasted})
+
+
 def grid_of(count: int) -> Callable[[], object]:
     batch, captions = torch.rand(count, 3, 96, 96), [CLASSES[i % len(CLASSES)] for i in range(count)]
     return lambda: image_grid(batch, captions)
@@ -111,6 +124,22 @@ def race_masks(count: int) -> None:
     race(f"{count} masks on a 1080p array", contenders, repeat=9, goal=1)
 
 
+def race_coco(count: int) -> None:
+    """The peer has pycocotools decode the masks."""
+    encoded, (boxes, ids, _, _) = (
+        coco.encode(np.asfortranarray(ellipses(count).transpose(1, 2, 0), np.uint8)),
+        next(video(count)),
+    )
+    tint = supervision.MaskAnnotator()
+
+    def theirs() -> object:
+        masks = coco.decode(encoded).transpose(2, 0, 1).view(bool)
+        return tint.annotate(FRAME.copy(), supervision.Detections(boxes, masks, class_id=ids))
+
+    contenders = {"draw_masks": lambda: draw_masks(FRAME, encoded), "pycocotools, supervision": theirs}
+    race(f"{count} run-length masks on a 1080p array", contenders)
+
+
 def masks_of(count: int) -> Callable[[], object]:
     masks = ellipses(count)
     return lambda: draw_masks(FRAME, masks)
@@ -133,7 +162,7 @@ def race_poses(count: int) -> None:
         "draw_keypoints": poses_of(count),
         "supervision": lambda: points.annotate(limbs.annotate(FRAME.copy(), keypoints), keypoints),
     }
-    race(f"{count} poses of 17 points on a 1080p array", contenders, repeat=9)
+    race(f"{count} poses of 17 points on a 1080p array", contenders, repeat=9, goal=1)
 
 
 def heatmap_of(count: int) -> Callable[[], object]:
@@ -157,6 +186,16 @@ def race_heatmaps() -> None:
     race("A 14×14 heat map on a 1080p array", contenders, repeat=9)
 
 
+def race_matrices() -> None:
+    matrix = np.random.default_rng(3).random((128, 128))
+
+    def theirs() -> object:
+        colours = matplotlib.colormaps["viridis"](matplotlib.colors.Normalize()(matrix), bytes=True)
+        return Image.fromarray(colours).convert("RGB").resize((512, 512), Image.Resampling.NEAREST)
+
+    race("A 128×128 matrix with no image", {"draw_heatmap": lambda: draw_heatmap(matrix), "colormap, resize": theirs})
+
+
 def answer_of(count: int) -> str:
     boxes, _, names, _ = next(video(count))
     return format_boxes(boxes, names, "qwen3-vl", (1920, 1080))
@@ -172,7 +211,7 @@ def race_parsers(count: int) -> None:
         "parse_boxes": parsing(text),
         "supervision": lambda: supervision.Detections.from_vlm("qwen_3_vl", text, resolution_wh=(1920, 1080)),
     }
-    race(f"An answer with {count} boxes in JSON", contenders, repeat=9)
+    race(f"An answer with {count} boxes in JSON", contenders, repeat=9, goal=1)
 
 
 def main() -> None:
@@ -185,18 +224,21 @@ def main() -> None:
     race("100 labelled boxes on a 1080p array", contenders, repeat=15, goal=1.5)
     growth("Labelled boxes", ours, 100, repeat=15)
     race_masks(50)
+    race_coco(20)
     growth("Masks", masks_of, 10)
     race_poses(10)
     growth("Poses", poses_of, 10)
     race_heatmaps()
+    race_matrices()
     growth("Values in a heat map", heatmap_of, 10_000)
     race_parsers(100)
     growth("Boxes in an answer", lambda count: parsing(answer_of(count)), 100)
     growth("Unclosed objects in an answer", lambda count: parsing('{"bbox_2d": [' * count), 1000)
     for side, dtype in itertools.product((224, 32), (torch.float32, torch.uint8)):
         race_grids(side, dtype)
+    race_pasted_grids()
     growth("Captioned images in a grid", grid_of, 64)
-    growth("1080p frames in a grid", grid_of_frames, 40, repeat=1)
+    growth("1080p frames in a grid", grid_of_frames, 10, repeat=1)
 
 
 if __name__ == "__main__":

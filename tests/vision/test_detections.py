@@ -7,7 +7,7 @@ from PIL import Image, ImageCms
 
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import draw_boxes
-from toolkit.vision._paint import lines
+from toolkit.vision._paint import thin_line
 from toolkit.vision._text.labels import _leader_line
 
 BOXES = [[10, 30, 60, 80], [100, 30, 180, 90]]
@@ -66,7 +66,7 @@ def test_many_reversed_boxes_warn():
 
 def test_a_label_adrift_in_its_box_is_tied_to_the_nearest_side():
     canvas = blank()
-    lines(canvas, [_leader_line((80, 30, 120, 44), (10, 10, 190, 90))], [RED], 1)
+    thin_line(canvas, _leader_line((80, 30, 120, 44), (10, 10, 190, 90)), RED, 1)
     assert extent(where(canvas, RED)) == (100, 10, 100, 30)
 
 

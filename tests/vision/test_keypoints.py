@@ -77,3 +77,18 @@ def test_bad_arguments(kwargs, message):
 def test_a_third_column_that_may_be_depth_warns():
     with pytest.warns(UserWarning, match="depth or a logit"):
         draw_keypoints(blank(), [[20, 50, 0.3], [100, 50, -0.2]])
+
+
+def test_the_memory_order_of_the_image_does_not_matter():
+    expected = draw_keypoints(blank(), ARM, skeleton=LIMBS)
+    assert np.array_equal(draw_keypoints(np.asfortranarray(blank()), ARM, skeleton=LIMBS), expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_points_opacity_is_that_of_its_distance_at_every_pixel(seed):
+    rng = np.random.default_rng(seed)
+    (x, y), radius = rng.uniform(0, (40, 30)), rng.uniform(1, 30)
+    distance = np.hypot(*np.meshgrid(np.arange(40) - x, np.arange(30) - y))
+    rim, fill = ((radius + extra - distance).clip(0, 1) for extra in (1.5, 0.5))
+    drawn = draw_keypoints(blank(40, 30, level=0), [x, y], colors="black", radius=radius)
+    assert np.abs(drawn[..., 0] - 255 * rim * (1 - fill)).max() < 1.5

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFont, features
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, features
 
 from tests.vision.looking import RED, blank, changed, extent, where
 from toolkit.vision import _paint, draw_boxes
@@ -144,9 +144,9 @@ def test_a_label_that_leaves_its_box_is_tied_to_it(size):
     drawn = draw_boxes(blank(*size), boxes, [None, None, "II"], colors=["gray", "gray", "red"], font_size=12)
     red = drawn[..., 0] > drawn[..., 1]
     assert max(extent(red)) > 35
-    joined = Image.fromarray(red).convert("L")
+    joined = Image.fromarray(red).convert("L").filter(ImageFilter.MaxFilter())  # so that diagonal steps connect
     ImageDraw.floodfill(joined, (0, 0), 1)
-    assert extent(np.asarray(joined) == 1) == extent(red)
+    assert (np.asarray(joined)[red] == 1).all()
 
 
 def test_a_label_does_not_hide_a_small_box():
@@ -267,3 +267,14 @@ def test_a_lines_opacity_is_that_of_its_distance_at_every_pixel(seed):
     along = ((offsets * directions).sum(-1) / ((directions**2).sum(-1) + 1e-12)).clip(0, 1)
     distance = np.linalg.norm(offsets - along[..., None] * directions, axis=-1).min(0)
     assert np.abs(canvas[..., 0] - 255 * (width / 2 + 0.5 - distance).clip(0, 1)).max() < 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_thin_line_is_within_a_pixel_of_pillows(seed):
+    ends = np.random.default_rng(seed).integers(0, 60, 4).tolist()
+    canvas, expected = blank(60, 60, level=0), Image.new("L", (60, 60))
+    _paint.thin_line(canvas, ends, (255, 255, 255), 1)
+    ImageDraw.Draw(expected).line(ends, 255)
+    ours, theirs = np.argwhere(canvas[..., 0]), np.argwhere(np.asarray(expected))
+    assert len(ours) == len(theirs)
+    assert np.abs(ours[:, None] - theirs).sum(axis=-1).min(axis=1).max() <= 1

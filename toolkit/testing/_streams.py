@@ -144,11 +144,12 @@ def find_aliases(name: StreamName) -> list[TextIO]:
     """The objects through which code from before the block writes to this stream."""
     current = getattr(sys, name)
     streams = [current, sys.__stdout__ if name == "stdout" else sys.__stderr__]
-    for logger in [logging.root, *logging.root.manager.loggerDict.copy().values()]:
-        for handler in getattr(logger, "handlers", ()):
-            is_console = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
-            if is_console and _leads_to(handler.stream, DESCRIPTORS[name]):
-                streams.append(handler.stream)
+    loggers: list[Any] = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    # There are hundreds of loggers once torch is imported, and only a few handlers.
+    for handler in [each for logger in loggers if type(logger) is not logging.PlaceHolder for each in logger.handlers]:
+        is_console = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
+        if is_console and _leads_to(handler.stream, DESCRIPTORS[name]):
+            streams.append(handler.stream)
     # A progress bar keeps the stream's bound write method, in a wrapper that compares equal to the stream.
     streams += [stream for stream in streams_of_open_bars() if stream == current]
     # An object that serves as both streams is left out, since its writes could belong to either.

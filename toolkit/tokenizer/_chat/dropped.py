@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from toolkit.tokenizer._chat.marks import Marks
-from toolkit.tokenizer._chat.messages import NUMBER, PIECES, TOOL_ROLES, UNUSED, Message, is_parts
+from toolkit.tokenizer._chat.messages import NUMBER, PIECES, TOOL_ROLES, UNUSED, Message, is_parts, is_plain
 
 _TAG = re.compile(r"zQxj(\d+)tjxQz")
 # Templates act on markup such as <think> or /no_think, and remove it, so only the words outside it are tagged.
@@ -58,6 +58,9 @@ def find_dropped(
     for index, message in enumerate(messages):
         is_a_result = message["role"] in TOOL_ROLES
         is_whole = _is_printed_whole(message["content"], marks, index, text)
+        if is_whole and is_plain(message):
+            tagged_messages.append(message)
+            continue
         skipped = {*BOOKKEEPING, *["name"] * is_a_result, *["content"] * is_whole}
         is_data = is_a_result and not is_parts(message["content"])
         changes = {k: tagged(v, index, k, is_data=is_data) for k, v in message.items() if k not in skipped}

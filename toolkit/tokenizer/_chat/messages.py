@@ -92,13 +92,20 @@ def read_messages(messages: object, tools: list[object]) -> tuple[list[Message],
     return read, trained
 
 
+def is_plain(message: Message) -> bool:
+    """Whether a message is only a role and a text. Most are, and they can skip the search for anything else."""
+    return len(message) == 2 and isinstance(message.get("content"), str)
+
+
 def is_parts(content: object) -> bool:
     """Whether this is a list of parts, and not a tool's result that happens to be a list."""
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
 def _read_message(number: int, given: object, tools: list[object]) -> list[Message]:
-    """Any results of tools that were among its parts, and then the message. An answer says under "train" if it is."""
+    """Any tool results that were among its parts, and then the message. An untrained answer has `"train": False`."""
+    if type(given) is dict and is_plain(given) and given.get("role") in ("system", "user", ASSISTANT):
+        return [{"role": given["role"], "content": given["content"]}]
     if not isinstance(given, Mapping):
         raise ValueError(f"message {number} is {reprlib.repr(given)}; expected a dict with a role and a content")
     message = {key: value for key, value in given.items() if value is not None}

@@ -12,6 +12,7 @@ from toolkit.tokenizer._chat.messages import (
     UNUSED,
     Message,
     is_parts,
+    is_plain,
     message_error,
     message_name,
 )
@@ -42,6 +43,8 @@ def omissions(template: Template, chat: RenderedChat, tools: list[object], train
 
     for index, message in enumerate(messages):
         keys = list(keys_by_message.get(index, ()))
+        if not keys and is_plain(message) and index in chat.marks:
+            continue
         name = message_name(index, messages)
         if index in trained and "tool_calls" in message:
             _check_calls(chat, index, is_incomplete="tool_calls" in keys)
@@ -70,7 +73,7 @@ def omissions(template: Template, chat: RenderedChat, tools: list[object], train
 
 def quoted_control_tokens(tokens: list[str], messages: list[Message]) -> Iterator[str]:
     for index, message in enumerate(messages):
-        text = "\n".join(strings_in(message))
+        text = message["content"] if is_plain(message) else "\n".join(strings_in(message))
         if quoted := [token for token in tokens if token in text]:
             yield (
                 f"{message_name(index, messages)} contains {abridge(quoted)}, which is encoded as the special token "

@@ -110,7 +110,7 @@ def _scale_to_pixels(rows: Array, format: str, scale: ScaleLike | None, size: Si
 
 def _warn_of_reversed(rows: Array, format: str, pending: PendingWarnings) -> None:
     """One reversed box is the model's mistake. Many suggest that widths and heights were read as corners."""
-    count = int((rows[:, 2:] < rows[:, :2]).any(axis=1).sum())
+    count = np.count_nonzero((rows[:, 2] < rows[:, 0]) | (rows[:, 3] < rows[:, 1]))
     if count >= max(2, len(rows) / 4):
         pending.add(
             "reversed",
@@ -177,10 +177,10 @@ def _edges(values: Array, format: str) -> Array:
 
 
 def _visible_rectangles(edges: Array, finite: Array, size: Size, overhang: int | None) -> dict[int, Rectangle]:
-    start, end = edges[:, :2], edges[:, 2:]
-    reaches_in = (end > 0) | (start >= 0)  # the second is for a box of no width on the left or top edge
-    visible = finite & ((start < size) & reaches_in).all(axis=1)
-    last_pixel = np.array([*size, *size]) - 1
+    left, top, right, bottom = edges.T
+    reaches_in = ((right > 0) | (left >= 0)) & ((bottom > 0) | (top >= 0))  # a box of no width may lie on the edge
+    visible = finite & reaches_in & (left < size.width) & (top < size.height)
+    last_pixel = np.array([size.width - 1, size.height - 1] * 2, np.float64)
     if overhang is None:
         edges = np.rint(edges).clip(0, last_pixel)
     else:

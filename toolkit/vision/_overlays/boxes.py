@@ -173,11 +173,11 @@ def draw_bounding_boxes(
 def _draw_shapes(
     canvas: Pixels, shapes: Boxes, colours: Sequence[Colour], width: int, fill: bool, dashed: bool = False
 ) -> None:
-    solid_width = 0 if dashed else width
-    for i, rectangle in shapes.rectangles.items():
-        _paint.rectangle(canvas, rectangle, colours[i], solid_width, fill)
-        if dashed:
-            _paint.dashed_rectangle(canvas, rectangle, colours[i], width)
+    coloured = [(rectangle, colours[i]) for i, rectangle in shapes.rectangles.items()]
+    _paint.rectangles(canvas, coloured, 0 if dashed else width, fill)
+    if dashed:
+        for rectangle, colour in coloured:
+            _paint.dashed_rectangle(canvas, rectangle, colour, width)
     for i, polygon in shapes.polygons.items():
         if fill:
             _paint.fill_polygon(canvas, polygon, colours[i])

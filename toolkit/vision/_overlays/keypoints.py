@@ -13,7 +13,7 @@ from toolkit.vision._inputs import PendingWarnings, as_array, to_builtin
 from toolkit.vision._overlays.legend import read_legend, read_threshold
 from toolkit.vision._overlays.results import read_result
 from toolkit.vision._overlays.scale import pixels_per_unit
-from toolkit.vision._paint import lines
+from toolkit.vision._paint import discs, lines
 from toolkit.vision._pictures.canvas import as_kind_of, line_width, new_canvas, text_size
 from toolkit.vision._pictures.levels import Normalisation
 from toolkit.vision._text.renderer import TextRenderer
@@ -114,7 +114,8 @@ def draw_keypoints(
             )
 
         _draw_instances(canvas, points, found, limbs, legend.colours, width, radius)
-        visible = np.flatnonzero(in_frame.any(axis=-1)).tolist()
+        is_labelled = labels is not None or scores is not None
+        visible = np.flatnonzero(in_frame.any(axis=-1)).tolist() if is_labelled else []
         anchors = {index: _around_highest(points[index][in_frame[index]], radius) for index in visible}
         legend.write(canvas, anchors, anchors.values(), renderer)
     return as_kind_of(image, canvas)
@@ -195,13 +196,13 @@ def _draw_instances(
     width: int,
     radius: float,
 ) -> None:
-    fills, rims = np.array(colours), np.array([text_colour_on(colour) for colour in colours])
+    fills = np.array(colours, np.uint8)
+    rims = np.array([text_colour_on(colour) for colour in colours], np.uint8)  # to stand out from limbs and background
     pairs = np.array(limbs, int).reshape(-1, 2)
     has_both_ends = found[:, pairs[:, 0]] & found[:, pairs[:, 1]]
     lines(canvas, points[:, pairs][has_both_ends], fills[has_both_ends.nonzero()[0]], width)
-    discs, owners = np.tile(points[found], 2), found.nonzero()[0]
-    lines(canvas, discs, rims[owners], 2 * radius + 2)  # a rim, to stand out from limbs and background
-    lines(canvas, discs, fills[owners], 2 * radius)
+    owners = found.nonzero()[0]
+    discs(canvas, points[found], fills[owners], rims[owners], radius)
 
 
 def _around_highest(points: Array, radius: float) -> Rectangle:

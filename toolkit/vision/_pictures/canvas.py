@@ -25,7 +25,8 @@ def new_canvas(image: ImageLike, normalisation: Normalisation | None, pending: P
     pixels = read_image(image, normalisation, pending, is_background=True)
     if pixels.flags.c_contiguous:
         return pixels.copy()
-    return np.stack([pixels[..., channel] for channel in range(3)], axis=-1)  # faster than a strided copy
+    planes = [pixels[..., channel] for channel in range(3)]  # stacking them is faster than a strided copy
+    return np.stack(planes, axis=-1, out=np.empty(pixels.shape, np.uint8))
 
 
 def as_kind_of(image: ImageT | FilePath, canvas: Pixels) -> ImageT:

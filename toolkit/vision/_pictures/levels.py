@@ -1,5 +1,6 @@
 """Deciding which values of an image are black and white, and turning it into bytes."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,7 +46,8 @@ def to_bytes(batch: Array, normalisation: Normalisation | None, pending: Pending
     if batch.dtype == np.uint8:
         return batch
     low, high = float(batch.min()), float(batch.max())
-    if not np.isfinite([low, high]).all():
+    is_finite = math.isfinite(low) and math.isfinite(high)
+    if not is_finite:
         finite = batch[np.isfinite(batch)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         pending.add(
@@ -66,7 +68,8 @@ def to_bytes(batch: Array, normalisation: Normalisation | None, pending: Pending
             "stretched to fit; if it is normalised, pass mean= and std= to see its true colours",
         )
         gain, offset = (1 / (high - low), -low / (high - low)) if high > low else (0.0, 0.5)
-    return _quantise(batch, np.asarray(255 * gain), np.asarray(255 * offset + 0.5))
+    fits = is_finite and bool(np.all((low * gain + offset >= 0) & (high * gain + offset <= 1)))
+    return _quantise(batch, np.asarray(255 * gain), np.asarray(255 * offset + 0.5), clip=not fits)
 
 
 def warn_if_black(values: Array, grey: Pixels, pending: PendingWarnings) -> None:
@@ -121,7 +124,7 @@ def _one_if_equal(values: Array) -> Array:
     return values[:1] if (values == values[0]).all() else values
 
 
-def _quantise(batch: Array, gain: Array, offset: Array) -> Pixels:
+def _quantise(batch: Array, gain: Array, offset: Array, *, clip: bool) -> Pixels:
     # float32 is much faster, but cannot hold every range, nor resolve a narrow one that lies far from zero.
     fits_float32 = np.abs(offset).max() < 1e4 and ((gain > 1e-20) & (gain < 1e20)).all()
     dtype = np.float32 if fits_float32 else np.float64
@@ -135,7 +138,8 @@ def _quantise(batch: Array, gain: Array, offset: Array) -> Pixels:
             work = scratch[: len(batch) - start]
             np.multiply(batch[start : start + step], gain, out=work, dtype=dtype, casting="unsafe")
             np.add(work, offset, out=work)
-            np.fmax(work, 0, out=work)  # unlike clip, this replaces NaN
-            np.minimum(work, 255, out=work)
+            if clip:
+                np.fmax(work, 0, out=work)  # unlike np.clip, this replaces NaN
+                np.minimum(work, 255, out=work)
             out[start : start + step] = work
     return out

@@ -5,13 +5,11 @@ import numbers
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import cast
 
-import numpy as np
-
 from toolkit.vision._inputs import one_for_each
-from toolkit.vision._paint import lines
+from toolkit.vision._paint import thin_line
 from toolkit.vision._text.placement import Placer
 from toolkit.vision._text.renderer import TextRenderer, one_line
-from toolkit.vision._types import Colour, Label, Pixels, Rectangle, Segment, size_of
+from toolkit.vision._types import Colour, Label, Pixels, Rectangle, size_of
 
 
 def read_labels(labels: object, count: int, noun: str) -> list[Label]:
@@ -53,18 +51,14 @@ def draw_labels(
 
     # The highest score picks its spot first, and is written last, so that it lies on top if labels must overlap.
     labelled.sort(key=lambda i: -(scores[i] or 0))
-    placed, leaders, leader_colours = [], [], []
+    placed, thickness = [], max(1, renderer.size // 12)
     for i in labelled:
         text, width = _fitted_text(labels[i], scores[i], renderer, frame.width - 2 * margin)
         x, y = placer.place(anchors[i], width + 2 * margin, centred=i in centred)
         label_box = (x, y, x + width + 2 * margin - 1, y + height - 1)
         if leader := _leader_line(label_box, anchors[i]):
-            leaders.append(leader)
-            leader_colours.append((backgrounds or text_colours)[i])
+            thin_line(canvas, leader, (backgrounds or text_colours)[i], thickness)
         placed.append((i, text, x, y))
-    if leaders:
-        thickness = max(1, renderer.size // 12)
-        lines(canvas, np.add(leaders, (thickness - 1) % 2 / 2), leader_colours, thickness)  # on whole pixels
     for i, text, x, y in reversed(placed):
         renderer.write(canvas, text, x, y, text_colours[i], backgrounds[i] if backgrounds else None, margin)
 
@@ -96,7 +90,7 @@ def _fitted_text(label: Label, score: float | None, renderer: TextRenderer, room
     return text, renderer.width(text)
 
 
-def _leader_line(label_box: Rectangle, anchor: Rectangle) -> Segment | None:
+def _leader_line(label_box: Rectangle, anchor: Rectangle) -> Rectangle | None:
     """The line from a label to its anchor's outline, if the label had to move away from the anchor or into it."""
     left, top, right, bottom = anchor
     label_left, label_top, label_right, label_bottom = label_box

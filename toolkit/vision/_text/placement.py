@@ -47,7 +47,7 @@ class Placer:
         left, top, _, _ = box
         home_x = min(max(left, 0), max(self._width - width, 0))
         tracks = self._tracks_over(box, width) if centred else self._tracks(box, home_x, width)
-        spot = self._slide_right(tracks, width) or self._nearest(box, width)
+        spot = self._first_free(tracks, width) or self._nearest(box, width)
         if spot is None:
             y = top - self._height if top >= self._height else max(top, 0)
             return home_x, min(y, self._last_y)
@@ -80,6 +80,12 @@ class Placer:
         yield y, x, x
         yield y, max(middle - width + 1, 0), middle
 
+    def _first_free(self, tracks: Iterable[Track], width: int) -> Spot | None:
+        for y, first_x, last_x in tracks:
+            if 0 <= y <= self._last_y and (x := self._slide_right(y, first_x, last_x, width)) >= 0:
+                return x, y
+        return None
+
     def _nearest(self, box: Rectangle, width: int) -> Spot | None:
         """The free spot on a line that is nearest to the middle of the box."""
         left, top, right, bottom = box
@@ -94,36 +100,32 @@ class Placer:
                 continue
             y = line * self._pitch
             sideways = math.sqrt(best_distance**2 - rise**2)  # further than this, no spot on the line is nearer
-            reach = int(min(sideways + width / 2, self._width))
-            to_the_right = self._slide_right([(y, middle, middle + reach)], width)
-            to_the_left = self._slide_left((y, middle, middle - reach), width)
-            for x, _ in filter(None, (to_the_right, to_the_left)):
-                distance = math.hypot(max(abs(x - middle) - width / 2, 0), rise)
-                if distance < best_distance:
+            reach = self._width if best is None else int(sideways + width / 2)
+            to_the_right = self._slide_right(y, middle, middle + reach, width)
+            if to_the_right >= 0:
+                reach = to_the_right - middle
+            for x in (to_the_right, self._slide_left(y, middle, middle - reach, width)):
+                if x >= 0 and (distance := math.hypot(max(abs(x - middle) - width / 2, 0), rise)) < best_distance:
                     best, best_distance = (x, y), distance
             if best is None:
                 self._too_wide[line] = width
         return best
 
-    def _slide_right(self, tracks: Iterable[Track], width: int) -> Spot | None:
-        last_x = self._width - width
-        for y, x, stop in tracks:
-            if x < 0 or not 0 <= y <= self._last_y:
-                continue
-            row = y * self._width
-            while x <= stop and x <= last_x:
-                hit = self._blocked.rfind(1, row + x, row + x + width)
-                if hit < 0:
-                    return x, y
-                x = hit - row + 1
-        return None
+    def _slide_right(self, y: int, x: int, stop: int, width: int) -> int:
+        """The first free x from `x` to `stop`, or -1."""
+        row, last_x = y * self._width, self._width - width
+        while 0 <= x <= stop and x <= last_x:
+            hit = self._blocked.rfind(1, row + x, row + x + width)
+            if hit < 0:
+                return x
+            x = hit - row + 1
+        return -1
 
-    def _slide_left(self, track: Track, width: int) -> Spot | None:
-        y, x, stop = track
+    def _slide_left(self, y: int, x: int, stop: int, width: int) -> int:
         row = y * self._width
         while x >= stop and x >= 0:
             hit = self._blocked.find(1, row + x, row + x + width + 1)
             if hit < 0:
-                return x, y
+                return x
             x = hit - row - width - 1
-        return None
+        return -1

@@ -34,17 +34,13 @@ class TextRenderer:
         self.font = read_font(font)
         self.size = check_integer("font_size", size)
         self.height = _line_height(self.size)
-        self._space = round(self.size * 0.3)
         self._pending = pending
 
     def width(self, text: str) -> int:
-        total = -self._space
-        for word in _words(text):
-            _, width, missing = _lay_out(word, self.font, self.size)
-            total += width + self._space
-            if missing:
-                self._warn_of_missing(missing)
-        return total
+        width, missing = _measure(text, self.font, self.size)
+        if missing:
+            self._warn_of_missing(missing)
+        return width
 
     def fonts(self, text: str) -> list[Font]:
         words = [_lay_out(word, self.font, self.size) for word in _words(text)]
@@ -86,14 +82,11 @@ class TextRenderer:
                 f"{text!r} is drawn backwards, since Pillow lays out right-to-left scripts only with Raqm; "
                 "its wheels need FriBiDi for that (on Debian and Ubuntu: apt install libfribidi0)",
             )
-        words = _words(text)
-        for number, word in enumerate(words, 1):
-            before = margin if number == 1 else 0
-            after = margin if number == len(words) else self._space
+        for part, before, after in _parts(text, margin):
             if background is None:
-                tile = _mask(word, self.font, self.size, before, after)
+                tile = _line_mask(part, self.font, self.size, before, after)
             else:
-                tile = _tile(word, self.font, self.size, before, after, colour, background)
+                tile = _tile(part, self.font, self.size, before, after, colour, background)
             area = canvas[y : y + self.height, x : x + tile.shape[1]]
             x += tile.shape[1]
             if tile.shape != area.shape:
@@ -128,6 +121,20 @@ def _line_height(size: int) -> int:
     return round(size * 1.3)
 
 
+def _space(size: int) -> int:
+    return round(size * 0.3)
+
+
+def _parts(text: str, margin: int) -> list[tuple[str, int, int]]:
+    """The parts of a line that are cached in colour, each with the blank columns before and after it.
+
+    The last digit of a score is a part of its own, so that a class needs 20 tiles for its 100 scores.
+    """
+    if text[-3:-2] == "." and text[-2:].isdigit() and text.isascii():
+        return [(text[:-1], margin, 0), (text[-1], 0, margin)]
+    return [(text, margin, margin)]
+
+
 def _right_to_left(text: str) -> bool:
     return not text.isascii() and any(unicodedata.bidirectional(c) in ("R", "AL") for c in text)
 
@@ -135,6 +142,18 @@ def _right_to_left(text: str) -> bool:
 def _words(text: str) -> list[str]:
     """The pieces to cache. A right-to-left line stays in one piece, since its words are not drawn in their order."""
     return [text] if _right_to_left(text) else text.split(" ")
+
+
+@functools.lru_cache(maxsize=4096)
+def _measure(text: str, font: Font, size: int) -> tuple[int, str]:
+    """The width of a line, and the characters in it that no font has."""
+    width, missing = 0, ""
+    for part, _, _ in _parts(text, 0):
+        width -= _space(size)
+        for word in _words(part):
+            _, word_width, word_missing = _lay_out(word, font, size)
+            width, missing = width + _space(size) + word_width, missing + word_missing
+    return width, missing
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,19 +171,29 @@ def _lay_out(word: str, font: Font, size: int) -> _Word:
 
 
 @ArrayCache
-def _mask(word: str, font: Font, size: int, before: int, after: int) -> Pixels:
-    """A word with the blank columns around it, so that adjacent words form one unbroken background."""
+def _mask(word: str, font: Font, size: int) -> Pixels:
     runs, width, _ = _lay_out(word, font, size)
-    mask = Image.new("L", (before + width + after, _line_height(size)))
+    mask = Image.new("L", (width, _line_height(size)))
     baseline = round(size * 0.98)
     for run_font, run, x in runs:
-        ImageDraw.Draw(mask).text((before + x, baseline), run, 255, load(run_font, size), anchor="ls")
-    return np.asarray(mask).reshape(mask.height, mask.width)
+        ImageDraw.Draw(mask).text((x, baseline), run, 255, load(run_font, size), anchor="ls")
+    return np.frombuffer(mask.tobytes(), np.uint8).reshape(mask.height, mask.width)
+
+
+def _line_mask(text: str, font: Font, size: int, before: int, after: int) -> Pixels:
+    masks = [_mask(word, font, size) for word in _words(text)]
+    width = sum(mask.shape[1] for mask in masks) + _space(size) * (len(masks) - 1)
+    line = np.zeros((_line_height(size), before + width + after), np.uint8)
+    x = before
+    for mask in masks:
+        line[:, x : x + mask.shape[1]] = mask
+        x += mask.shape[1] + _space(size)
+    return line
 
 
 @ArrayCache
-def _tile(word: str, font: Font, size: int, before: int, after: int, colour: Colour, background: Colour) -> Pixels:
-    return _ramp(colour, background).take(_mask(word, font, size, before, after), axis=0)
+def _tile(text: str, font: Font, size: int, before: int, after: int, colour: Colour, background: Colour) -> Pixels:
+    return _ramp(colour, background).take(_line_mask(text, font, size, before, after), axis=0)
 
 
 @functools.lru_cache(maxsize=4096)
