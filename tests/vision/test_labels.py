@@ -219,10 +219,10 @@ def test_threads_draw_alike():
 
 def test_the_cache_keeps_to_its_bytes():
     cache = ArrayCache(lambda size, _: np.zeros(size, np.uint8), limit=100_000)
-    assert cache(10, "same") is cache(10, "same")
+    assert cache[10, "same"] is cache[10, "same"]
     for i in range(100):
-        cache(1500 * i, i)
-        assert sum(array.nbytes for array in cache._arrays.values()) <= 100_000
+        assert len(cache[1500 * i, i]) == 1500 * i
+        assert sum(array.nbytes for array in cache.values()) <= 100_000
 
 
 def test_cached_words_are_what_drawing_afresh_gives(monkeypatch):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,7 +105,7 @@ def _crop(mask: Array) -> Region:
     return Region((slice(top + rows.start, top + rows.stop), columns), rest[rows, columns])
 
 
-def _extent(flags: Array) -> slice:
+def _extent(flags: Any) -> slice:
     """From the first true flag to the last."""
     return slice(int(flags.argmax()), len(flags) - int(flags[::-1].argmax()))
 

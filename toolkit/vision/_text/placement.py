@@ -44,8 +44,9 @@ class Placer:
 
     def place(self, box: Rectangle, width: int, *, centred: bool = False) -> Spot:
         """The spot for a label of `box`. Where nothing within reach is free, that is on top of other labels."""
-        left, top, _, _ = box
-        home_x = min(max(left, 0), max(self._width - width, 0))
+        home_x, top, _, _ = box
+        if not 0 <= home_x <= self._width - width:
+            home_x = max(min(home_x, self._width - width), 0)
         tracks = self._tracks_over(box, width) if centred else self._tracks(box, home_x, width)
         spot = self._first_free(tracks, width) or self._nearest(box, width)
         if spot is None:
@@ -59,9 +60,10 @@ class Placer:
         """The tracks that touch the box, best first."""
         left, top, right, bottom = box
         above, below = top - self._height, bottom + 1
-        inside_top, inside_bottom = min(max(top, 0), self._last_y), below - self._height
         flush_right = max(home_x, right + 1 - width)
-        for y in (above, inside_top, below, inside_bottom):
+        yield above, home_x, flush_right
+        inside_top, inside_bottom = min(max(top, 0), self._last_y), below - self._height
+        for y in (inside_top, below, inside_bottom):
             yield y, home_x, flush_right
         # Next the label may hang over a corner, as long as it overlaps the box's width by its own height.
         leftmost = min(home_x, max(left + self._height - width, 0))
@@ -113,12 +115,13 @@ class Placer:
 
     def _slide_right(self, y: int, x: int, stop: int, width: int) -> int:
         """The first free x from `x` to `stop`, or -1."""
-        row, last_x = y * self._width, self._width - width
-        while 0 <= x <= stop and x <= last_x:
-            hit = self._blocked.rfind(1, row + x, row + x + width)
+        row = y * self._width
+        start, last = row + x, row + (stop if stop + width <= self._width else self._width - width)
+        while row <= start <= last:
+            hit = self._blocked.rfind(1, start, start + width)
             if hit < 0:
-                return x
-            x = hit - row + 1
+                return start - row
+            start = hit + 1
         return -1
 
     def _slide_left(self, y: int, x: int, stop: int, width: int) -> int:

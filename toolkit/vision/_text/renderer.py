@@ -86,10 +86,10 @@ class TextRenderer:
             if background is None:
                 tile = _line_mask(part, self.font, self.size, before, after)
             else:
-                tile = _tile(part, self.font, self.size, before, after, colour, background)
+                tile = _tile[part, self.font, self.size, before, after, colour, background]
             area = canvas[y : y + self.height, x : x + tile.shape[1]]
             x += tile.shape[1]
-            if tile.shape != area.shape:
+            if tile.size != area.size:
                 tile = tile[: area.shape[0], : area.shape[1]]
             area[...] = blend(area, colour, tile[..., None]) if background is None else tile
 
@@ -111,6 +111,7 @@ class TextRenderer:
         return bisect.bisect_right(counts, width, key=lambda count: self.width(text[:count] + suffix))
 
 
+@functools.lru_cache(maxsize=256)
 def one_line(text: str) -> str:
     """`text` with single spaces for its white space, accents composed, and control codes spelt out."""
     line = " ".join(text.split())
@@ -125,6 +126,7 @@ def _space(size: int) -> int:
     return round(size * 0.3)
 
 
+@functools.lru_cache(maxsize=4096)
 def _parts(text: str, margin: int) -> list[tuple[str, int, int]]:
     """The parts of a line that are cached in colour, each with the blank columns before and after it.
 
@@ -181,7 +183,7 @@ def _mask(word: str, font: Font, size: int) -> Pixels:
 
 
 def _line_mask(text: str, font: Font, size: int, before: int, after: int) -> Pixels:
-    masks = [_mask(word, font, size) for word in _words(text)]
+    masks = [_mask[word, font, size] for word in _words(text)]
     width = sum(mask.shape[1] for mask in masks) + _space(size) * (len(masks) - 1)
     line = np.zeros((_line_height(size), before + width + after), np.uint8)
     x = before
