@@ -55,6 +55,7 @@ def test_other_records_of_boxes():
     detectron = [{"label": "a", "bbox": box, "bbox_mode": 0, "category_id": 1} for box in CORNERS]
     assert same(draw_boxes(blank(), pipeline), expected)
     assert same(draw_boxes(blank(), detectron), expected)
+    assert same(draw_boxes(blank(), {"bbox": CORNERS, "category": ["a", "a"], "area": [1, 1]}, format="xyxy"), expected)
     assert same(draw_boxes(blank(), [{"label": "a", "bbox": box} for box in CORNERS], format="xyxy"), expected)
 
 
@@ -106,6 +107,16 @@ def test_polygons_beside_a_crowds_run_lengths_share_its_frame():
     assert extent(tinted([ANNOTATIONS[0]["segmentation"], crowd["segmentation"]])) == (10, 15, 29, 39)
 
 
+def test_a_record_may_hold_polygons_as_arrays_or_a_mask_as_lists():
+    for segmentation in (list(np.float32(ANNOTATIONS[0]["segmentation"])), MASKS[0].astype(int).tolist()):
+        assert np.array_equal(tinted({"area": 1, "segmentation": segmentation}), MASKS[0])
+
+
+@pytest.mark.parametrize("draw", [draw_boxes, draw_masks, draw_keypoints])
+def test_an_image_without_annotations(draw):
+    assert not changed(draw(blank(), {"image_id": 7, "annotations": []}, names=NAMES)).any()
+
+
 def test_polygons_in_fractions_warn():
     with pytest.warns(UserWarning, match="must be in its pixels"):
         draw_masks(blank(), [{"category_id": 1, "segmentation": [[0.1, 0.1, 0.4, 0.1, 0.4, 0.4]]}])
@@ -143,6 +154,8 @@ def test_keypoint_rcnns_result():
 def test_vitposes_records():
     records = [{"keypoints": p[:, :2], "scores": p[:, 2] / 2, "labels": np.arange(17), "bbox": [0] * 4} for p in PEOPLE]
     assert same(draw_keypoints(blank(), records, min_score=0.7), draw_keypoints(blank(), PEOPLE, min_score=2))
+    alone = {"keypoints": records[0]["keypoints"], "scores": records[0]["scores"]}
+    assert same(draw_keypoints(blank(), alone, min_score=0.7), draw_keypoints(blank(), PEOPLE[0], min_score=2))
 
 
 @pytest.mark.parametrize(
@@ -150,6 +163,8 @@ def test_vitposes_records():
     [
         (draw_boxes, [ANNOTATIONS[0], ANNOTATIONS[1] | {"image_id": 8}], "of 2 images"),
         (draw_boxes, [{"bbox": CORNERS[0]}], "pass format="),
+        (draw_boxes, {"bbox": CORNERS, "area": [1, 1]}, "pass format="),
+        (draw_boxes, [{"box": {"x1": 1}}], "expected xmin"),
         (draw_keypoints, [ANNOTATIONS[0], {"bbox": CORNERS[0]}], r"records 1 \(by index\) have no 'keypoints'"),
         (draw_masks, {"size": [100, 200], "counts": [5, 5]}, "do not add up"),
         (draw_masks, {"size": [100, 200], "counts": "not an RLE"}, "not in COCO's format"),

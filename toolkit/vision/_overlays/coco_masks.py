@@ -5,6 +5,7 @@ and inside the mask. A polygon is brought to the same form: a run starts or ends
 middle of a column. (Pillow would also fill every pixel that a side touches, which makes small masks too large.)
 """
 
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ def decode_coco(masks: Any, size: Size, pending: PendingWarnings, *, in_records:
     if not isinstance(masks, list | tuple) or not masks:
         return None
     encodings = [mask for mask in masks if isinstance(mask, Mapping)]
-    if not encodings and not all(_is_polygons(m) if in_records else _looks_like_polygons(m, size) for m in masks):
+    is_polygons = _is_polygons if in_records else _looks_like_polygons
+    if not encodings and not all(is_polygons(mask, size) for mask in masks):
         return None
     shapes = {tuple(map(int, encoding.get("size", ()))) for encoding in encodings} or {size[::-1]}
     if len(shapes) > 1 or len(min(shapes)) != 2:
@@ -34,6 +36,8 @@ def decode_coco(masks: Any, size: Size, pending: PendingWarnings, *, in_records:
     for index, mask in enumerate(masks):
         if isinstance(mask, Mapping):
             _fill_runs(stack[index], _run_borders(mask["counts"], height * width))
+        elif not _is_polygons(mask, size):
+            raise ValueError(f"mask {index} is neither run-length encoded nor a list of polygons, as the others are")
         elif not sum(_fill_runs(stack[index], _crossings(polygon, height, width)) for polygon in mask):
             empty.append(index)
     if empty:
@@ -42,16 +46,20 @@ def decode_coco(masks: Any, size: Size, pending: PendingWarnings, *, in_records:
     return stack.reshape(-1, width, height).swapaxes(1, 2)
 
 
-def _is_polygons(value: object) -> bool:
-    """Whether this is a list of flat lists of x and y."""
-    if not isinstance(value, list | tuple):
+def _is_polygons(value: Any, size: Size) -> bool:
+    """Whether this is a list of flat lists of x and y, and not the rows of a mask of the image's size."""
+    if not isinstance(value, list | tuple) or not all(map(_is_flat, value)):
         return False
-    return all(isinstance(row, list | tuple) and row and type(row[0]) in (int, float) for row in value)
+    return len(value) != size.height or len(value[0]) != size.width
+
+
+def _is_flat(row: Any) -> bool:
+    return isinstance(row, list | tuple | np.ndarray) and len(row) > 0 and isinstance(row[0], numbers.Real)
 
 
 def _looks_like_polygons(value: Any, size: Size) -> bool:
     """Outside a record, nested lists may also be a small mask. Polygons are ragged, or few and long."""
-    if not (_is_polygons(value) and value and all(len(row) >= 6 and len(row) % 2 == 0 for row in value)):
+    if not (_is_polygons(value, size) and value and all(len(row) >= 6 and len(row) % 2 == 0 for row in value)):
         return False
     rows, columns = len(value), len(value[0])
     is_strip = columns >= 3 * rows and not has_aspect_of(rows, columns, size) and max(map(max, value)) > 1
@@ -96,10 +104,10 @@ def _decompress(text: bytes) -> list[int]:
 
 def _crossings(polygon: Sequence[float], height: int, width: int) -> Array:
     """The borders of a polygon's runs. A pixel is inside if its centre is."""
-    numbers = as_array(polygon, "a polygon").astype(np.float64)
-    if numbers.size % 2 or not np.isfinite(numbers).all():
-        raise ValueError(f"a polygon is a flat list of finite x and y; got {abridge(numbers.tolist())}")
-    x, y = (numbers.reshape(-1, 2).clip(-1e12, 1e12) - 0.5).T  # so that the centres lie on whole numbers
+    values = as_array(polygon, "a polygon").astype(np.float64)
+    if values.size % 2 or not np.isfinite(values).all():
+        raise ValueError(f"a polygon is a flat list of finite x and y; got {abridge(values.tolist())}")
+    x, y = (values.reshape(-1, 2).clip(-1e12, 1e12) - 0.5).T  # so that the centres lie on whole numbers
     next_x, next_y = np.roll(x, -1), np.roll(y, -1)
     first, end = np.ceil(np.sort([x, next_x], axis=0)).clip(0, width).astype(int)
     side = np.arange(len(x)).repeat(end - first)

@@ -46,6 +46,9 @@ def read_result(value: object, wanted: str, size: Size, pending: PendingWarnings
     items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not items or not all(isinstance(item, Mapping) and "counts" not in item for item in items):
         columns = {wanted: value}  # `counts` is in a run-length encoded mask
+    elif wanted == "boxes" and _is_table(value):
+        labels = _first(items[0], ("category", *_RECORD_KEYS["labels"]))
+        columns = {"boxes": items[0]["bbox"], "labels": labels, "format": ""}
     elif all(_ONLY_IN_RECORDS & item.keys() and not _ONLY_IN_RESULTS & item.keys() for item in items):
         columns = _read_records(items, wanted)
     elif len(items) == 1:
@@ -74,6 +77,8 @@ def _read_columns(result: Record, wanted: str, size: Size, pending: PendingWarni
     elif wanted == "keypoints" and "orig_size" in result:  # DETR's processor flattens them, and does not resize them
         columns["keypoints"] = as_array(result["keypoints"], "keypoints").reshape(len(result["boxes"]), -1, 3)
         columns["scale"] = to_builtin(result["orig_size"])[::-1]
+    elif wanted == "keypoints" and "scores" in result and as_array(result["keypoints"], "keypoints").ndim == 2:
+        columns = {"keypoints": _keypoints_of(result)}  # SuperPoint's, with a score for each point
     elif wanted == "boxes" and _is_detr_target(result):
         columns |= {"format": "cxcywh", "scale": 1}
         height, width = to_builtin(result.get("size", size[::-1]))
@@ -84,6 +89,13 @@ def _read_columns(result: Record, wanted: str, size: Size, pending: PendingWarni
                 f"{size.width}×{size.height}; draw on pixel_values, with the processor's mean= and std=",
             )
     return columns
+
+
+def _is_table(value: object) -> bool:
+    """Whether this has a `bbox` for each object, as `objects` in the Hub's datasets does. Their formats differ."""
+    if not isinstance(value, Mapping) or "bbox" not in value or "boxes" in value:
+        return False
+    return as_array(value["bbox"], "bbox").ndim == 2
 
 
 def _is_detr_target(result: Record) -> bool:
@@ -105,6 +117,8 @@ def _read_records(records: Sequence[Record], wanted: str) -> Columns:
     if wanted == "keypoints":
         columns["keypoints"] = [_keypoints_of(record) for record in records]
     elif wanted == "boxes" and isinstance(shapes[0], Mapping):
+        if not all(corner in box for box in shapes for corner in _CORNERS):
+            raise ValueError(f"a box has the keys {abridge(list(shapes[0]))}; expected {', '.join(_CORNERS)}")
         columns["boxes"] = [[box[corner] for corner in _CORNERS] for box in shapes]
     elif wanted == "boxes":
         formats = {_box_format(record) for record in records}
