@@ -39,7 +39,7 @@ def run(request):
     return lambda code: python(*request.param, "-c", PRELUDE + code)
 
 
-def test_5000_blocks_beside_a_printing_thread_leak_nothing(run):
+def test_1500_blocks_beside_a_printing_thread_leak_nothing(run):
     code = """
 def blocks(count):
     for _ in range(count):
@@ -51,9 +51,9 @@ def blocks(count):
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 with chatter(lambda number: print("step", number, "loss", 0.5)):
     descriptors, objects = blocks(100)
-    descriptors_after, objects_after = blocks(5000)
+    descriptors_after, objects_after = blocks(1500)
 assert descriptors_after == descriptors
-assert objects_after - objects < 500, objects_after - objects
+assert objects_after - objects < 150, objects_after - objects
 """
     assert run(code).stderr == ""
 

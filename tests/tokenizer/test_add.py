@@ -13,8 +13,9 @@ from tests.support.models import loss_of, tiny_llama
 from tests.support.quantised import bitsandbytes_llama, with_lora
 from tests.support.tokenizers import word_tokenizer
 from toolkit.errors import UnsupportedModelError
-from toolkit.tokenizer import add_tokens
+from toolkit.tokenizer import _config_sizes, add_tokens
 from toolkit.tokenizer import smart_tokenizer_and_embedding_resize as smart_resize
+from toolkit.tokenizer._tables import TokenTables
 
 ROWS = 100
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
@@ -225,10 +226,13 @@ def test_factored_optimizer_state_is_refused():
     assert state(tokenizer, model) == before
 
 
-def test_ctrl_c_at_any_line_changes_all_or_nothing():
+def test_ctrl_c_at_any_line_changes_all_or_nothing(monkeypatch):
     """One token goes into a spare row, and the other needs a new one."""
     fresh = word_tokenizer(ROWS - 1), tiny_llama(num_hidden_layers=0)
     loss_of(fresh[1]).backward()
+    # This check changes nothing, and would build the same model on the meta device for each of 400 calls.
+    shapes = _config_sizes.planned_shapes(TokenTables(fresh[1]), {ROWS: ROWS + 1})
+    monkeypatch.setattr(_config_sizes, "planned_shapes", lambda *_: shapes)
 
     def make():
         tokenizer, model = copy.deepcopy(fresh)
