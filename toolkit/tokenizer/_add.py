@@ -150,8 +150,8 @@ def _add(
     messages += mend_and_check(tokenizer, trial_tokenizer, {t: n for t, n in ids.items() if t not in known_words})
     if stay_ordinary := [repr(token) for token in map(str, request.special) if token in known_words]:
         messages.append(
-            f"the tokenizer already has {abridge(stay_ordinary, 5)} as ordinary text, and that stays so: made special, "
-            "a word is cut out of longer words and deleted by decoding. For a marker, use a form such as '<word>'"
+            f"the tokenizer already has {abridge(stay_ordinary, 5)} as ordinary text, so it was not made special. "
+            "That would split longer words, and decoding would drop it. For a marker, use a form such as '<word>'"
         )
 
     lengths = tables.lengths()
