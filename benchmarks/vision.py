@@ -238,7 +238,7 @@ def main() -> None:
         race_grids(side, dtype)
     race_pasted_grids()
     growth("Captioned images in a grid", grid_of, 64)
-    growth("1080p frames in a grid", grid_of_frames, 10, repeat=1)
+    growth("1080p frames in a grid", grid_of_frames, 40, repeat=1)
 
 
 if __name__ == "__main__":
