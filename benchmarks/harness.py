@@ -23,12 +23,8 @@ def seconds_of(function: Callable[..., object], *args: object) -> float:
 
 def median_times(calls: list[Call], repeat: int) -> list[float]:
     """The median seconds that each call took, over `repeat` interleaved rounds after one to warm up."""
-
-    def seconds(call: Call) -> float:
-        gc.collect()
-        return seconds_of(call)
-
-    rounds = [[seconds(call) for call in calls] for _ in range(repeat + 1)]
+    gc.collect()
+    rounds = [[seconds_of(call) for call in calls] for _ in range(repeat + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
