@@ -127,7 +127,7 @@ def race_reading(folder):
     paths = {layers: save_layers(folder / f"{layers}-layers.safetensors", layers) for layers in (5, 50)}
     path = paths[50]
 
-    def with_safe_open(count):
+    def with_safe_open(path, count=None):
         with safetensors.safe_open(path, "pt") as file:
             for name in file.keys()[:count]:
                 file.get_tensor(name).clone()  # ours are copies too, which outlive a change to the file
@@ -138,9 +138,13 @@ def race_reading(folder):
     for title, read, count in [("one tensor", read_first_tensor, 1), ("each tensor in turn", read_every_tensor, 50)]:
         contenders = {
             "open_checkpoint": functools.partial(read, path),
-            "safe_open, clone": functools.partial(with_safe_open, count),
+            "safe_open, clone": functools.partial(with_safe_open, path, count),
         }
-        race(f"Reading {title} from 400 MiB", contenders)
+        race(f"Reading {title} from 400 MiB", contenders, repeat=15, goal=1)
+    tiny = folder / "tiny.safetensors"
+    safetensors.torch.save_file({f"model.layers.{n}.weight": torch.randn(16, 16) for n in range(5000)}, tiny)
+    contenders = {"open_checkpoint": lambda: read_every_tensor(tiny), "safe_open, clone": lambda: with_safe_open(tiny)}
+    race("Reading each of 5,000 tiny tensors", contenders)
     verify_values = functools.partial(verify_checkpoint, values=True)
     race(
         "Looking for NaN and infinity in 400 MiB",

@@ -7,6 +7,7 @@ import functools
 import io
 import warnings
 
+import timm.optim
 import torch
 import torchinfo
 import transformers
@@ -21,6 +22,7 @@ from toolkit.params import (
     freeze,
     gradient_report,
     optimizer_report,
+    parameter_groups,
     summary,
 )
 
@@ -158,6 +160,12 @@ def optimizers():
     contenders = {"optimizer_report": reporting(1200), "a loop that finds only the missing": missing_by_hand}
     race(f"Checking an optimizer, {DEEP}", contenders)
     growth("optimizer_report, layers", reporting, 120)
+    contenders = {
+        "parameter_groups": lambda: parameter_groups(model, weight_decay=0.1),
+        "timm's param_groups_weight_decay": lambda: timm.optim.param_groups_weight_decay(model, 0.1),
+        "Trainer.get_decay_parameter_names": lambda: transformers.Trainer.get_decay_parameter_names(None, model),
+    }
+    race(f"Choosing what gets weight decay, {DEEP}", contenders)
 
 
 def freezing():
@@ -171,6 +179,11 @@ def freezing():
     contenders = {"freeze": lambda: freeze(model, "*.bias"), "an fnmatch loop, without checks": freeze_by_hand}
     race("Freezing the biases of 5,000 Linears", contenders)
     growth("freeze, Linears", lambda count: functools.partial(freeze, Linears(count), "*.bias"), 500)
+
+    def one_pattern_each(count):
+        return functools.partial(freeze, Linears(count), *[f"*.{number}.*" for number in range(0, count, 4)])
+
+    growth("freeze with a wildcard for every fourth, Linears", one_pattern_each, 500)
 
 
 def comparisons():
@@ -188,7 +201,7 @@ def comparisons():
             "compare_parameters": functools.partial(compare_parameters, *pair),
             "a torch.equal loop": functools.partial(changed_by_hand, *pair),
         }
-        race(f"Comparing equal state dicts, {title}", contenders)
+        race(f"Comparing equal state dicts, {title}", contenders, repeat=15, goal=0.5)
     growth("compare_parameters, layers", lambda n: functools.partial(compare_parameters, *states(llama(n))), 120)
 
 

@@ -1,6 +1,7 @@
 """What `params` makes of the config beside a checkpoint, or of a config alone."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +31,13 @@ def test_a_config_alone_gives_the_tree_of_its_checkpoint(run, hub, tmp_path):
         assert "no weights were read" in note
         data = json.loads(run("params", source, "--json")[1])
         assert (data["parameters"], data["from_config"]) == (LLAMA_PARAMETERS, True)
+
+
+def test_it_says_what_it_waits_for(run, tmp_path):
+    tiny_llama().config.save_pretrained(tmp_path)
+    with mock.patch("toolkit._cli.params.sys", modules={}):
+        status, _, err = run("params", tmp_path)
+    assert (status, f"{LLAMA_PARAMETERS:,} parameters. Now importing torch and transformers" in err) == (0, True)
 
 
 def test_a_config_does_not_hide_that_weights_are_missing(run, tmp_path):

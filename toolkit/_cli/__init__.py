@@ -5,8 +5,10 @@ Parsing, errors, warnings and printing are done here, once for all of them.
 """
 
 import argparse
+import atexit
 import contextlib
 import functools
+import gc
 import json
 import logging
 import os
@@ -47,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     Returns:
         The exit status: 0, 1 for a damaged checkpoint or a difference, or 2 for trouble.
     """
+    if argv is None:  # the process is ours, and collecting garbage is a third of the time that torch takes to import
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         args = _parser().parse_args(argv)
         with _notices_on_stderr():

@@ -1,6 +1,9 @@
 """`training-toolkit params`."""
 
 import argparse
+import contextlib
+import logging
+import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -96,7 +99,18 @@ def _from_config(config: str, depth: int | None) -> Answer:
     return Answer(text, lambda: tree.to_dict() | extras)
 
 
+def _say_what_takes_time(config: str) -> None:
+    """A formula is instant, but the names and shapes in a tree can only come from the model's own code."""
+    if "transformers" in sys.modules:
+        return
+    note = "importing torch and transformers to build the model from its config, which takes a few seconds"
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):  # the build will say what is wrong
+        note = f"by formula, the model has {_by_formula(config, '').total_in_words()}. Now {note}"
+    logging.getLogger("toolkit.hub").warning(note)  # which the command shows as a note
+
+
 def _describe(config: str) -> _ConfigModel:
+    _say_what_takes_time(config)
     with quietly():
         try:
             _, tree = params.display_parameters(config, max_level=0)

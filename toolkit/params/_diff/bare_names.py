@@ -5,13 +5,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from toolkit._backends.wrappers import DATA_PARALLEL, WRAPPER_KEYS
+from toolkit._backends.wrappers import COMPILED, DATA_PARALLEL
 from toolkit._names.matching import without_wrappers
 
 # These can stand before a bare model's own names, but a model may also have a child of that name.
 _OUTER_PREFIXES = re.compile(rf"(?:{DATA_PARALLEL}\.|base_model\.model\.)+")
 _FROZEN_ORIGINAL = re.compile(r"(?:^|(?<=\.))original_module\.")
-_HINTS = (*WRAPPER_KEYS, DATA_PARALLEL, "base_model", "base_layer", "default")
+_HINTS = (COMPILED, DATA_PARALLEL, "base_", "default")  # the keys of the other wrappers contain one of these
 
 
 def bare_names(names: Collection[str]) -> dict[str, str]:

@@ -18,15 +18,15 @@ from toolkit._base.imports import is_module
 from toolkit._names.renames import Rename
 from toolkit.distributed import get_rank
 from toolkit.params._diff.alignment import find_entries, find_prefixes, mostly_agree
-from toolkit.params._diff.distance import Difference, are_identical, measure, measure_stacked, paired
-from toolkit.params._diff.result import DiffRow, ParameterDiff, Status, copy_as
+from toolkit.params._diff.distance import EQUAL, Difference, are_identical, measure, measure_stacked, paired
+from toolkit.params._diff.result import DiffRow, ParameterDiff, Status
 from toolkit.params._diff.side import Side
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 _SMALL_ELEMENTS = 2**16
-_STACK_ELEMENTS = 2**18
+_STACK_ELEMENTS = 2**16  # two stacks and their difference fit in a core's cache
 
 
 def compare_parameters(
@@ -71,11 +71,11 @@ def compare_parameters(
     if not tolerance >= 0:
         raise ValueError(f"tolerance is {tolerance}; expected 0 or more")
     old = Side(before, "before", rename)
-    new = Side(after, "after", None)
+    new = Side(after, "after", None, old)
     if not (old.names or new.names):
         raise ValueError("neither side has a tensor or an array to compare")
     notes = _align(old, new, key)
-    common = list(filter(new.names.__contains__, old.names))
+    common = list(old.names) if old.names is new.names else [name for name in old.names if name in new.names]
     if is_module(before) != is_module(after) and common and all(old.shares_memory(new, name) for name in common):
         warnings.warn(
             "the state dict shares its memory with the model, so it follows every update and cannot differ. "
@@ -86,18 +86,17 @@ def compare_parameters(
     others = _with_progress([name for name, row in zip(common, small, strict=True) if row is None], old)
     compared = iter([_compare(name, old, new, tolerance) for name in others])
     rows = [row or next(compared) for row in small]
-    for name in old.beyond(common):
-        rows.append(DiffRow(name, "removed", old.shape(name), None, old.dtype(name), None))
-    for name in new.beyond(common):
-        rows.append(DiffRow(name, "added", None, new.shape(name), None, new.dtype(name)))
-    return ParameterDiff(tuple(rows), tuple(notes))
+    removed, added = old.beyond(common), new.beyond(common)
+    rows += [DiffRow("", "removed", old.shape(name), None, old.dtype(name), None) for name in removed]
+    rows += [DiffRow("", "added", None, new.shape(name), None, new.dtype(name)) for name in added]
+    return ParameterDiff((*common, *removed, *added), tuple(rows), tuple(notes))
 
 
 def _align(old: Side, new: Side, key: str | None) -> list[str]:
     """Narrow each side to its model. Returns notes on what was ignored."""
     entries = find_entries(old.shapes(), new.shapes(), key) if key else ("", "")
     notes = [*old.enter(entries[0], is_chosen=True), *new.enter(entries[1], is_chosen=True)]
-    if old.names == new.names:
+    if old.names is new.names:
         return notes
     if not mostly_agree(old.names, new.names):
         prefixes = find_prefixes(old.shapes(), new.shapes())
@@ -120,7 +119,7 @@ def _with_progress(names: list[str], side: Side) -> Iterator[str]:
 
 
 def _compare_small(names: list[str], old: Side, new: Side, tolerance: float) -> list[DiffRow | None]:
-    """A row for each small tensor that is plain, in memory, and alike on both sides, and None for any other."""
+    """A nameless row for each small tensor that is plain, in memory, and alike on both sides, and None for any other."""
     import torch
 
     plain = {torch.Tensor, torch.nn.Parameter}
@@ -135,16 +134,16 @@ def _compare_small(names: list[str], old: Side, new: Side, tolerance: float) -> 
             continue
         description = (tuple(shape), tuple(shape), dtype_name(dtype), dtype_name(dtype))
         unchanged = DiffRow("", "unchanged", *description, 0.0, 0.0)
-        count = _STACK_ELEMENTS // shape.numel()
+        count = max(1, _STACK_ELEMENTS // shape.numel())
         for start in range(0, len(positions), count):
             some = positions[start : start + count]
             measured = measure_stacked([befores[at] for at in some], [afters[at] for at in some])
             for position, distances in zip(some, measured, strict=False):
-                if distances == (0.0, 0.0):
-                    rows[position] = copy_as(unchanged, names[position])
+                if distances is EQUAL:
+                    rows[position] = unchanged
                 elif distances is not None:
                     status: Status = "changed" if distances[0] > tolerance else "unchanged"
-                    rows[position] = DiffRow(names[position], status, *description, *distances)
+                    rows[position] = DiffRow("", status, *description, *distances)
     return rows
 
 
@@ -153,7 +152,7 @@ def _compare(name: str, old: Side, new: Side, tolerance: float) -> DiffRow:
     description = (before, after, old.dtype(name), new.dtype(name))
     has_same_rows = len(before) == len(after) and before[1:] == after[1:]
     if not has_same_rows or (before != after and 0 in before + after):
-        return DiffRow(name, "reshaped", *description)
+        return DiffRow("", "reshaped", *description)
 
     # The rows that both have come first in both, so the comparison just ends with the shorter side.
     if are_identical(paired(old.pieces(name), new.pieces(name))):
@@ -163,4 +162,4 @@ def _compare(name: str, old: Side, new: Side, tolerance: float) -> DiffRow:
     status: Status = "changed" if difference.is_changed and not difference.largest <= tolerance else "unchanged"
     if before != after:
         status = "reshaped"
-    return DiffRow(name, status, *description, difference.largest, difference.relative)
+    return DiffRow("", status, *description, difference.largest, difference.relative)

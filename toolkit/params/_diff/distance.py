@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+EQUAL = (0.0, 0.0)
+
 
 class Difference(NamedTuple):
     largest: float
@@ -72,7 +74,7 @@ def measure_stacked(before: list[Tensor], after: list[Tensor]) -> list[tuple[flo
             return []
         old, new = next(paired([old.reshape(-1)], [new.reshape(-1)]))
         if _have_the_same_bits(old, new):
-            return [(0.0, 0.0)] * len(before)
+            return [EQUAL] * len(before)
     except RuntimeError:  # they are on several devices or on meta, or some were reshaped
         return []
     if old.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -85,7 +87,7 @@ def measure_stacked(before: list[Tensor], after: list[Tensor]) -> list[tuple[flo
 
 def _distances(largest: float, squared_difference: float, squared_before: float) -> tuple[float, float] | None:
     if largest == 0:
-        return 0.0, 0.0
+        return EQUAL
     is_in_range = 0 < squared_difference < math.inf and 0 < squared_before < math.inf
     return (largest, math.sqrt(squared_difference / squared_before)) if is_in_range else None
 

@@ -1,7 +1,9 @@
 """What a comparison of two sets of parameters finds, and how that is shown."""
 
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,20 +40,31 @@ class DiffRow(Result):
         return None not in (self.dtype_before, self.dtype_after) and self.dtype_before != self.dtype_after
 
 
-def copy_as(row: DiffRow, name: str) -> DiffRow:
-    """`dataclasses.replace`, without the constructor, which takes longer than comparing two small tensors."""
-    copy = object.__new__(DiffRow)
-    copy.__dict__.update(row.__dict__, name=name)
-    return copy
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ParameterDiff(TabularResult):
     """What `compare_parameters` found. A name is either changed, unchanged, added, removed or reshaped."""
 
-    rows: tuple[DiffRow, ...]
+    # An item for each tensor. Making a row takes longer than comparing two small tensors, so those that differ only
+    # in name share a nameless row until `rows` is read.
+    _all_names: tuple[str, ...]
+    _findings: tuple[DiffRow, ...]
     notes: tuple[str, ...] = ()
     """The prefixes that were ignored, and the entries of a training checkpoint that were left out."""
+
+    @property
+    def rows(self) -> tuple[DiffRow, ...]:
+        """A row for each tensor."""
+        return self._rows
+
+    @functools.cached_property
+    def _rows(self) -> tuple[DiffRow, ...]:
+        return tuple(DiffRow(**vars(row) | {"name": name}) for name, row in self._pairs())
+
+    def _pairs(self) -> Iterator[tuple[str, DiffRow]]:
+        return zip(self._all_names, self._findings, strict=True)
+
+    def __repr__(self) -> str:
+        return f"ParameterDiff({self._summary()})"
 
     @property
     def changed(self) -> tuple[str, ...]:
@@ -77,28 +90,30 @@ class ParameterDiff(TabularResult):
     @property
     def converted(self) -> tuple[str, ...]:
         """The names whose dtype differs, whatever else is true of them."""
-        return tuple(row.name for row in self.rows if row.is_converted)
+        return tuple(name for name, row in self._pairs() if row.is_converted)
 
     @property
     def same(self) -> bool:
         """Whether nothing differs, not even a dtype."""
-        return all(row.status == "unchanged" and not row.is_converted for row in self.rows)
+        return all(row.status == "unchanged" and not row.is_converted for row in self._findings)
 
     def _names(self, status: Status) -> tuple[str, ...]:
-        return tuple(row.name for row in self.rows if row.status == status)
+        return tuple([name for name, row in self._pairs() if row.status == status])
 
-    def _table(self) -> Table:
+    def _summary(self) -> str:
         counts = {status: len(self._names(status)) for status in _STATUSES}
         summary = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count) or "no tensors"
-        if self.converted:
-            summary += f"; {len(self.converted):,} in another dtype"
+        return f"{summary}; {len(self.converted):,} in another dtype" if self.converted else summary
+
+    def _table(self) -> Table:
+        summary = self._summary()
         notes = [f"note: {note}" for note in self.notes]
         if self.same:
             return Table([], [], "", above=[*notes, f"the same: {summary}"])
 
         groups: dict[tuple[Status, str], dict[str, DiffRow]] = defaultdict(dict)
-        for row in sorted(self.rows, key=lambda row: (_STATUSES.index(row.status), not row.is_converted)):
-            groups[row.status, _detail(row)][row.name] = row
+        for name, row in sorted(self._pairs(), key=lambda pair: _rank(pair[1])):
+            groups[row.status, _detail(row)][name] = row
         lines = []
         for (status, detail), rows in groups.items():
             for pattern, names in fold_with_members(rows).items():
@@ -107,6 +122,10 @@ class ParameterDiff(TabularResult):
                 lines.append([status, pattern, f"{len(names):,}", largest, relative, detail])
         header = ["", "name", "tensors", "largest", "relative", ""]
         return Table(header, lines, "<<>>><", below=[*notes, summary])
+
+
+def _rank(row: DiffRow) -> tuple[int, bool]:
+    return _STATUSES.index(row.status), not row.is_converted
 
 
 def _detail(row: DiffRow) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ _PIECE_ELEMENTS = 2**18  # two pieces and their difference fit in a core's cache
 class Side:
     """One argument: its tensors by bare name, and their values on request."""
 
-    def __init__(self, source: Any, argument: str, rename: Rename | None) -> None:
+    def __init__(self, source: Any, argument: str, rename: Rename | None, other: Side | None = None) -> None:
         self._argument = argument
         self._ordinal = "the first" if argument == "before" else "the second"
         # A lazy checkpoint describes its tensors without reading them, and can read one in pieces.
@@ -48,8 +49,11 @@ class Side:
             )
         self._described = source.headers if self.is_lazy else self._values
         self._renamed_from = {new: old for old, new in renamed(self._described, rename).items()} if rename else {}
-        # By bare name, the name with its wrappers, after `rename`.
-        self.names = bare_names(self._renamed_from if rename else self._described)
+        self.written = list(self._renamed_from if rename else self._described)  # with wrappers, and after `rename`
+        # Each of those by its bare name. Most often the two sides have the same names.
+        self.names: dict[str, str] = (
+            other.names if other and other.written == self.written else bare_names(self.written)
+        )
 
     def shape(self, name: str) -> tuple[int, ...]:
         value = self._described[self._saved_name(name)]
@@ -147,8 +151,10 @@ class Side:
     def _by_dotted_name(self, tree: Mapping[str, object]) -> Mapping[str, object]:
         import torch
 
-        if set(map(type, tree)) == {str} and set(map(type, tree.values())) <= {torch.Tensor, torch.nn.Parameter}:
-            return tree
+        if type(tree) in (dict, OrderedDict):
+            keys, values = dict.keys(tree), dict.values(tree)  # type: ignore[arg-type]  # an OrderedDict's own are slow
+            if set(map(type, keys)) == {str} and set(map(type, values)) <= {torch.Tensor, torch.nn.Parameter}:
+                return tree
         return with_unique_names(functools.partial(self._flattened, ao.with_plain_names(tree)))
 
     def _flattened(self, tree: Mapping[str, object], spell: Callable[[object], str]) -> Iterator[tuple[str, object]]:
