@@ -221,3 +221,10 @@ def test_a_number_is_still_the_caption_of_one_image():
 def test_bad_shapes(args, kwargs, error, message):
     with pytest.raises(error, match=message):
         image_grid([blank()] * 5, *args, **kwargs)
+
+
+def test_rows_by_position_may_be_any_integer():
+    images = np.zeros((6, 3, 8, 8))
+    assert image_grid(images, torch.tensor(2), 3).size == (24, 16)
+    with pytest.raises(TypeError, match=r"rows is 2\.0"):
+        image_grid(images, 6 / 3, 3)

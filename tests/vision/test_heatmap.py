@@ -75,3 +75,10 @@ def test_a_matrix_alone_has_matplotlibs_colours_in_square_cells(shape, zoom):
     for args in [(None, matrix), (matrix[None],)]:
         drawn = draw_heatmap(*args, colormap="magma", limits=(0, 1))
         assert np.array_equal(drawn, expected.repeat(zoom, axis=0).repeat(zoom, axis=1))
+
+
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min, torch.finfo(torch.float16).min])
+def test_masked_logits_are_drawn_as_minus_infinity_is(mask):
+    logits, future = torch.randn(8, 8, generator=torch.Generator().manual_seed(0)), torch.ones(8, 8).triu(1).bool()
+    assert vision.draw_heatmap(logits + future * mask) == vision.draw_heatmap(logits.masked_fill(future, -torch.inf))
+    assert len(vision.draw_heatmap(future * mask).getcolors()) == 2

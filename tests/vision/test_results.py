@@ -132,10 +132,25 @@ def test_the_targets_of_detrs_processor(convert):
     ]
     image = blank(400, 200)
     assert same(draw_boxes(image, target, names=NAMES), draw_boxes(image, 2 * np.array(CORNERS), [1, 18], names=NAMES))
-    assert same(draw_keypoints(image, target), draw_keypoints(image, PEOPLE * (2, 2, 1), labels=[1, 18]))
+    assert same(draw_keypoints(blank(), target), draw_keypoints(blank(), PEOPLE, labels=[1, 18]))
+    with pytest.raises(ValueError, match="draw them on the original"):  # any part of it may be padding
+        draw_keypoints(image, target)
     if convert:
         with pytest.warns(UserWarning, match="draw on pixel_values"):
             draw_boxes(blank(200, 200), target)
+
+
+def test_cocos_categories_as_names():
+    categories = [{"id": key, "name": name, "supercategory": "any"} for key, name in NAMES.items()]
+    expected = draw_boxes(blank(), ANNOTATIONS, names=NAMES)
+    for names in (categories, {category["id"]: category for category in categories}):
+        assert same(draw_boxes(blank(), ANNOTATIONS, names=names), expected)
+
+
+def test_transformers_own_run_lengths_are_refused():
+    result = {"segmentation": [[1, 4], [5, 2]], "segments_info": [{"id": 0, "label_id": 1}]}
+    with pytest.raises(ValueError, match="without return_coco_annotation"):
+        draw_masks(blank(), result)
 
 
 def test_keypoint_rcnns_result():

@@ -111,7 +111,7 @@ def decode_generate_ids(
         rows.append(answer[answer >= 0])
     dropped = decoder.unknown(rows)
     if dropped:
-        message = f"left out ids that are beyond the tokenizer's {len(decoder):,} tokens: {abridge(dropped)}"
+        message = f"left out ids that are not among the tokenizer's {len(decoder):,} tokens: {abridge(dropped)}"
         warnings.warn(message, stacklevel=2)
     if kept and skip_special_tokens:  # a tokenizer skips all special tokens or none, so the others are dropped here
         dropped += _skipped_ids(decoder, rows, kept)

@@ -12,7 +12,7 @@ from PIL import Image
 from toolkit._base.arguments import check_integer
 from toolkit.vision._colours import BLACK, WHITE
 from toolkit.vision._grids.layout import count_columns, median_size, most_lines_by_row, read_captions
-from toolkit.vision._inputs import PendingWarnings
+from toolkit.vision._inputs import PendingWarnings, to_builtin
 from toolkit.vision._pictures.images import are_in_memory, pixels_to_pil, read_images
 from toolkit.vision._pictures.levels import Normalisation
 from toolkit.vision._text.renderer import TextRenderer
@@ -70,8 +70,8 @@ def image_grid(
         TypeError, OSError: An image cannot be read, as in `to_pil`, or the font cannot be opened.
     """
     images, cell_size = _either(images=images, imgs=imgs), _either(cell_size=cell_size, resize=resize)
-    if cols is not None and rows is None and isinstance(captions, int | np.integer):
-        rows, captions = int(captions), None
+    if cols is not None and rows is None and isinstance(to_builtin(captions), int | float):
+        rows, captions = check_integer("rows", captions), None
     is_exact = rows is not None or cols is not None
     columns = _either(columns=columns, cols=cols)
     with PendingWarnings() as pending:

@@ -139,12 +139,20 @@ def _as_plane(array: Array, size: Size, pending: PendingWarnings) -> Array:
     return array
 
 
+def _without_mask(values: Array) -> Array:
+    """Attention's mask adds -1e9, or a dtype's lowest number, which would leave one colour for all other logits."""
+    if not values.size or (lowest := values.min()) > -6e4:
+        return values
+    rest = values[values > lowest / 2]
+    return rest if rest.size and np.ptp(rest) and np.abs(rest).max() < -lowest / 1000 else values
+
+
 def _normalised(plane: Array, limits: NumbersLike | None, pending: PendingWarnings) -> Array:
     """How far along the colormap each value is. NaN becomes 0, and the infinities the two ends."""
     if np.isnan(plane).all():
         pending.add("nan", "every value is NaN, so no heat map was drawn")
     if limits is None:
-        finite = plane[np.isfinite(plane)]
+        finite = _without_mask(plane[np.isfinite(plane)])
         low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
     else:
         ends = as_array(limits, "limits").astype(np.float64)

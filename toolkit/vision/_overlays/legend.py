@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from toolkit._base.text import abridge
 from toolkit.vision._colours import read_colours, text_colour_on
@@ -99,12 +100,20 @@ def _read_names(names: NamesLike) -> dict[int, str]:
     """Names by class id, in the order of the ids."""
     if not is_collection(names) or isinstance(names, set | frozenset):
         raise TypeError(f"names must be a list of class names or a mapping such as id2label; got {names!r}")
-    pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+    pairs: Iterable[tuple[Any, Any]] = names.items() if isinstance(names, Mapping) else enumerate(names)
+    # COCO's categories are records that hold their own ids.
+    pairs = [(item.get("id", key), item["name"]) if _is_category(item) else (key, item) for key, item in pairs]
     try:
         classes = {int(key): str(to_builtin(name)) for key, name in pairs}  # in a JSON file the ids are strings
     except ValueError:
         raise ValueError("the keys of names must be class ids; pass id2label, not label2id") from None
     return dict(sorted(classes.items()))
+
+
+def _is_category(name: object) -> bool:
+    if isinstance(name, Mapping) and "name" not in name:
+        raise TypeError(f"names must hold strings, or COCO's categories; got {name!r}")
+    return isinstance(name, Mapping)
 
 
 def _colours_by_class(classes: dict[int, str], chosen: Mapping[Label, ColourLike]) -> dict[Label, ColourLike]:

@@ -69,6 +69,8 @@ def _read_columns(result: Record, wanted: str, size: Size, pending: PendingWarni
         )
     columns = {name: _first(result, keys) for name, keys in _RESULT_KEYS.items()}
     if wanted == "masks" and (segments := result.get("segments_info")) is not None:
+        if isinstance(columns["masks"], list):  # which runs belong to which segment is not recorded
+            raise ValueError("transformers' run lengths cannot be drawn; post-process without return_coco_annotation")
         columns |= _labels_and_scores(segments) | {"ids": [int(segment["id"]) for segment in segments]}
         columns["masks"] = [] if columns["masks"] is None else columns["masks"]
     elif wanted == "keypoints" and "keypoints_scores" in result:  # Keypoint R-CNN's, which are logits
@@ -76,7 +78,12 @@ def _read_columns(result: Record, wanted: str, size: Size, pending: PendingWarni
         columns["keypoints"] = _with_scores(result["keypoints"], 1 / (1 + np.exp(-logits.clip(-50, 50))))
     elif wanted == "keypoints" and "orig_size" in result:  # DETR's processor flattens them, and does not resize them
         columns["keypoints"] = as_array(result["keypoints"], "keypoints").reshape(len(result["boxes"]), -1, 3)
-        columns["scale"] = to_builtin(result["orig_size"])[::-1]
+        height, width = to_builtin(result["orig_size"])
+        if (width, height) != size:  # the target does not record how much of its `size` is padding
+            raise ValueError(
+                f"DETR's processor leaves keypoints in pixels of the original {width}×{height} image, but this one is "
+                f"{size.width}×{size.height}; draw them on the original, or pass the points themselves with scale="
+            )
     elif wanted == "keypoints" and "scores" in result and as_array(result["keypoints"], "keypoints").ndim == 2:
         columns = {"keypoints": _keypoints_of(result)}  # SuperPoint's, with a score for each point
     elif wanted == "boxes" and _is_detr_target(result):

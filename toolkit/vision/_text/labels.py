@@ -17,7 +17,7 @@ def read_labels(labels: object, count: int, noun: str) -> list[Label]:
 
 
 def read_scores(scores: object, count: int, noun: str) -> list[float | None]:
-    items = one_for_each(scores, "scores", count, noun)
+    items = [scores] if isinstance(scores, str) else one_for_each(scores, "scores", count, noun)
     for item in items:
         if type(item) is not float and item is not None and not isinstance(item, numbers.Real):
             raise TypeError(f"scores must be one number for each box; got {item!r}")
