@@ -196,6 +196,17 @@ def test_it_follows_late_changes_to_the_model(settled):
         assert found == expected
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_gradients_with_a_graph_and_a_backward_pass_under_autocast():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(16))).half()
+    with GradientMonitor(model) as monitor:
+        loss = model(torch.ones(2).half()).sum()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss.backward(create_graph=True)
+            norm = monitor.check(loss)
+    assert norm == pytest.approx(gradient_report(model).total_norm, rel=1e-5)
+
+
 def test_a_lazy_model():
     model = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 1))
     with GradientMonitor(model) as monitor:

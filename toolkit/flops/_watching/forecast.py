@@ -28,7 +28,7 @@ from torch.nn import Module
 from toolkit._backends.transformers import configs_in
 
 _SECONDS_PER_MATMUL = 80e-6  # with the caches that a large matmul has just emptied
-_BUDGET = 0.002  # the share of the time that counting may take
+_BUDGET = 0.001  # the share of the time that counting may take
 _LONGEST_GAP = 100  # steps between two that are counted
 _NEGLIGIBLE = 100e-6  # seconds of counting in a step
 _SHORTEST_WINDOW = 5  # a step that cannot be forecast is left out, which a shorter window could not spare

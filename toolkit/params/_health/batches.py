@@ -40,9 +40,10 @@ class _PassState(NamedTuple):
 
     @classmethod
     def now(cls, device: torch.device) -> _PassState:
-        casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        autocast = torch.get_autocast_dtype(device.type) if casts else None
-        has_generator = device.type in ("cuda", "xpu", "mps")
+        kind = device.type
+        casts = (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+        autocast = torch.get_autocast_dtype(kind) if casts else None
+        has_generator = kind in ("cuda", "xpu", "mps")
         state = torch.get_device_module(device).get_rng_state(device) if has_generator else None
         return cls(device, autocast, torch.get_rng_state(), state)
 

@@ -58,9 +58,8 @@ class NormReader:
     def read(self, gradients: Sequence[Tensor | None]) -> Norms:
         if not self._groups:
             return NO_NORMS
-        with torch.no_grad(), without_autocast():
-            parts = [method([gradients[index] for index in members]) for method, members in self._groups]  # type: ignore[misc]
-            return Norms(self._indices, self._sizes, joined(parts))
+        values = joined([method([gradients[index] for index in members]) for method, members in self._groups])  # type: ignore[misc]
+        return Norms(self._indices, self._sizes, values.detach() if values.requires_grad else values)
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -98,7 +97,8 @@ def _whole(tensors: list[Tensor]) -> Tensor:
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    rows = torch.stack(tensors).reshape(len(tensors), -1)
+    with without_autocast():
+        rows = torch.stack(tensors).reshape(len(tensors), -1)
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
     return norms
 
