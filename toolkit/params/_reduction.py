@@ -12,8 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
     from torch import Tensor
+
+Indexed = tuple[int, "Tensor"]
 
 # Elements reduced at once on a CPU: few enough to stay in cache, to bound casts, and to keep float32 sums accurate.
 _BLOCK = 1 << 19
@@ -28,14 +32,14 @@ class Reduced(NamedTuple):
     values: Tensor  # of shape (3, len(owners)): the norms, the minima and the maxima
 
 
-def reduce_all(tensors: Iterable[tuple[int, Tensor]], precision: torch.dtype) -> list[Reduced]:
-    """Reduce tensors, each given with its index, summing their squares in `precision`."""
+def reduce_all(tensors: Iterable[Indexed], precision: torch.dtype, seen: NDArray[np.float64]) -> list[Reduced]:
+    """Reduce tensors, summing their squares in `precision`, and write the size of each into `seen`."""
     import torch
 
     owners: dict[torch.device, list[int]] = defaultdict(list)
     results: dict[torch.device, list[Tensor]] = defaultdict(list)
     is_exact = precision is torch.float64
-    for indices, block in _blocks(tensors, cut_on_any_device=is_exact):
+    for indices, block in _blocks(tensors, seen, cut_on_any_device=is_exact):
         if is_exact:
             block = block.cpu()  # some devices, such as Apple's, have no float64
         owners[block.device] += indices
@@ -43,7 +47,9 @@ def reduce_all(tensors: Iterable[tuple[int, Tensor]], precision: torch.dtype) ->
     return [Reduced(owners[device], torch.cat(results[device], dim=1)) for device in owners]
 
 
-def _blocks(tensors: Iterable[tuple[int, Tensor]], cut_on_any_device: bool) -> Iterator[tuple[list[int], Tensor]]:
+def _blocks(
+    tensors: Iterable[Indexed], seen: NDArray[np.float64], cut_on_any_device: bool
+) -> Iterator[tuple[list[int], Tensor]]:
     """Yield the index of each row's tensor, and the block."""
     import torch
 
@@ -53,14 +59,18 @@ def _blocks(tensors: Iterable[tuple[int, Tensor]], cut_on_any_device: bool) -> I
         kind = tensor.shape, tensor.dtype, tensor.device, tensor.layout
         if (alike := small.get(kind)) is not None:
             alike[index] = tensor
+        elif tensor.is_meta:
+            continue
         elif 0 < tensor.numel() <= _SMALL and tensor.layout is torch.strided and not tensor.is_complex():
             small[kind] = {index: tensor}
         else:
+            seen[index] = tensor.numel()
             for values in _real_values(tensor):
                 parts = _slices(values) if values.is_cpu or cut_on_any_device else [values]
                 yield from (([index], part.unsqueeze(0)) for part in parts)
     for alike in small.values():
         owners, members = list(alike), list(alike.values())
+        seen[owners] = members[0].numel()
         rows = _BLOCK // members[0].numel()
         for start in range(0, len(owners), rows):
             yield owners[start : start + rows], torch.stack(members[start : start + rows])

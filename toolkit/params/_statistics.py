@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from toolkit._base.imports import is_dtensor
 from toolkit._inventory import Entry
 from toolkit.errors import UnsupportedModelError
-from toolkit.params._reduction import reduce_all
+from toolkit.params._reduction import Indexed, reduce_all
 
 if TYPE_CHECKING:
     import numpy as np
@@ -107,8 +107,8 @@ def _measure(tensors: ShardedTensors, group: ProcessGroup | None, precision: tor
     import numpy as np
     import torch
 
-    seen = [0] * len(tensors.names)
-    reduced = reduce_all(_local_tensors(tensors, seen), precision)
+    seen = np.zeros(len(tensors.names))
+    reduced = reduce_all(_local_tensors(tensors), precision, seen)
     device = device_of(group)
     table = _new_table(tensors.names, seen).to(device, non_blocking=True)
     for owners, values in reduced:
@@ -130,14 +130,13 @@ def _measure(tensors: ShardedTensors, group: ProcessGroup | None, precision: tor
     return _columns(tensors.sizes, totals[:, :-1])
 
 
-def _new_table(names: list[str], seen: list[int]) -> Tensor:
+def _new_table(names: list[str], seen: NDArray[np.float64]) -> Tensor:
     """An extra column holds a checksum of the names: its minimum and maximum stay equal only if all ranks agree."""
-    import numpy as np
     import torch
 
     checksum = zlib.crc32(" ".join(names).encode(errors="replace"))
     table = torch.zeros(4, len(names) + 1, dtype=torch.float64, device="cpu")
-    table[_SEEN, :-1] = torch.from_numpy(np.array(seen, np.float64))
+    table[_SEEN, :-1] = torch.from_numpy(seen)
     table[_NEGATED_MIN:] = -math.inf
     table[_NEGATED_MIN, -1] = -checksum
     table[_MAX, -1] = checksum
@@ -154,24 +153,19 @@ def _columns(sizes: list[int], totals: NDArray[np.float64]) -> Columns:
     return Columns(seen > 0, np.sqrt(squares / copies), minima, np.where(is_nan, math.nan, maxima))
 
 
-def _local_tensors(tensors: ShardedTensors, seen: list[int]) -> Iterator[tuple[int, Tensor]]:
-    """Yield each tensor's index and this rank's part of it, and record that part's size in `seen`."""
-    import torch
+def _local_tensors(tensors: ShardedTensors) -> Iterator[Indexed]:
+    """Yield each tensor's index and this rank's part of it."""
+    from torch import Tensor
 
     partial_sums: dict[object, dict[int, DTensor]] = defaultdict(dict)
-    parts: Iterator[Any] = map(tensors.local_part, range(len(seen)))
+    parts: Iterator[Any] = map(tensors.local_part, range(len(tensors.names)))
     for index, tensor in enumerate(parts):
-        if tensor is None or tensor.is_meta:
-            continue
-        if type(tensor) is not torch.Tensor and is_dtensor(tensor):  # the first test saves most tensors a call
+        if type(tensor) is Tensor or not (tensor is None or is_dtensor(tensor)):  # the first test saves most a call
+            yield index, tensor
+        elif tensor is not None and not tensor.is_meta:
             partial_sums[tensor.device_mesh, tensor.placements, tensor.dtype][index] = tensor
-        else:
-            seen[index] = tensor.numel()
-            yield index, tensor
     for alike in partial_sums.values():
-        for index, tensor in zip(alike, _all_reduced(list(alike.values())), strict=True):
-            seen[index] = tensor.numel()
-            yield index, tensor
+        yield from zip(alike, _all_reduced(list(alike.values())), strict=True)
 
 
 def _all_reduced(partial_sums: list[DTensor]) -> Sequence[Tensor]:
