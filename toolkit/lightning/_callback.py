@@ -24,9 +24,22 @@ def _installed_bases() -> tuple[type, ...]:
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
-    from pytorch_lightning import Trainer
+    from pytorch_lightning import LightningModule, Trainer
 else:
     Callback = type("Callback", _installed_bases(), {"__module__": __name__})
+
+
+class WatchingCallback(Callback):
+    """A callback that has hooks on the model during a run, and removes them however the run ends."""
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._close()
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        raise NotImplementedError
 
 
 def log_figures(trainer: "Trainer", figures: dict[str, float], step: int | None) -> None:

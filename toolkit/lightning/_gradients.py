@@ -11,14 +11,14 @@ import torch
 
 from toolkit._backends.lightning import step_to_log
 from toolkit._base.arguments import check_factor, check_integer
-from toolkit.lightning._callback import Callback, log_figures
+from toolkit.lightning._callback import WatchingCallback, log_figures
 from toolkit.params import GradientMonitor
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class GradientCallback(Callback):
+class GradientCallback(WatchingCallback):
     """Stops at a NaN or infinite gradient and names its cause; warns of spikes, and of weights that do not learn.
 
     >>> callback = GradientCallback()  # then Trainer(callbacks=[callback])
@@ -93,12 +93,6 @@ class GradientCallback(Callback):
             for number, monitor in enumerate(self._monitors):
                 prefix = f"optimizer_{number}/" if len(self._monitors) > 1 else ""
                 log_figures(trainer, {prefix + name: value for name, value in monitor.to_log().items()}, step)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
 
     def _close(self) -> None:
         self._loss = None

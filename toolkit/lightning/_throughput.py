@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from toolkit._backends.lightning import step_to_log
 from toolkit._base.arguments import check_integer, check_number
 from toolkit.flops import ThroughputMeter
-from toolkit.lightning._callback import Callback, log_figures
+from toolkit.lightning._callback import WatchingCallback, log_figures
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class ThroughputCallback(Callback):
+class ThroughputCallback(WatchingCallback):
     """Logs the figures of a `toolkit.flops.Throughput`, such as `mfu`, every `log_every_n_steps`.
 
     >>> callback = ThroughputCallback(peak=312e12)  # then Trainer(callbacks=[callback])
@@ -76,12 +76,6 @@ class ThroughputCallback(Callback):
             self._pause.enter_context(self._meter.pause())
 
     on_validation_start = _pause_until_the_next_batch
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
 
     def _close(self) -> None:
         if self._meter is not None:

@@ -2,12 +2,14 @@
 
 import functools
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Self
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from toolkit._backends.transformers import EPOCH_METHODS
+from toolkit.errors import TrainingWarning
 
 
 class WatchingCallback(TrainerCallback):
@@ -47,6 +49,10 @@ class WatchingCallback(TrainerCallback):
         logs.update(figures)
         if state.log_history:
             state.log_history[-1].update(figures)  # the Trainer copied the logs there before calling us
+
+    def _warn(self, state: TrainerState, message: str) -> None:
+        if state.is_world_process_zero:
+            warnings.warn(message, TrainingWarning, stacklevel=3)
 
     def _begin_run(self) -> None:
         self.close()  # the Trainer starts again after running out of memory, to find a batch size

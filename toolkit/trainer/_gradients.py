@@ -1,13 +1,11 @@
 """`GradientMonitor` for a Trainer."""
 
-import warnings
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from toolkit._backends.trl import has_equal_rewards
 from toolkit._base.arguments import check_factor, check_integer
-from toolkit.errors import TrainingWarning
 from toolkit.params import GradientMonitor
 from toolkit.trainer._callback import WatchingCallback
 
@@ -62,8 +60,8 @@ class GradientCallback(WatchingCallback):
         self._equal_steps = (
             self._equal_steps + 1 if norm and has_equal_rewards(self._trainer, self._equal_steps > 0) else 0
         )
-        if self._equal_steps == self._patience and state.is_world_process_zero:
-            warnings.warn(_EQUAL_REWARDS.format(state.global_step + 1, self._patience), TrainingWarning, stacklevel=2)
+        if self._equal_steps == self._patience:
+            self._warn(state, _EQUAL_REWARDS.format(state.global_step + 1, self._patience))
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._monitor is not None and "loss" in kwargs["logs"]:

@@ -1,12 +1,10 @@
 """Throughput and utilisation in a Trainer's logs."""
 
-import warnings
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from toolkit._base.arguments import check_integer, check_number
-from toolkit.errors import TrainingWarning
 from toolkit.flops import ThroughputMeter
 from toolkit.trainer._callback import WatchingCallback
 
@@ -38,19 +36,14 @@ class ThroughputCallback(WatchingCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if not self._attached and args.report_to and state.is_world_process_zero:
-            warnings.warn(
+        if not self._attached and args.report_to:
+            self._warn(
+                state,
                 f"the reporters ({', '.join(args.report_to)}) run before ThroughputCallback and will miss its figures; "
                 "use ThroughputCallback().attach(trainer) instead of callbacks=",
-                TrainingWarning,
-                stacklevel=2,
             )
-        if _shares_device_with_vllm(args) and state.is_world_process_zero:
-            warnings.warn(
-                "hfu is left out: vLLM generates on this device, with kernels whose work cannot be seen",
-                TrainingWarning,
-                stacklevel=2,
-            )
+        if _shares_device_with_vllm(args):
+            self._warn(state, "hfu is left out: vLLM generates on this device, with kernels whose work cannot be seen")
         self._begin_run()
         model, ranks = kwargs["model"], _autotp_size(args)
         self._meter = ThroughputMeter.for_model(model, peak=self._peak, window=self._window, shared_by=ranks)

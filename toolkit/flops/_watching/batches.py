@@ -27,7 +27,7 @@ class Sums:
 
     def add(self, name: Hashable, amount: int | Tensor) -> None:
         with _LOCK:
-            if type(amount) is not int and isinstance(amount, Tensor) and not amount.is_cpu:
+            if isinstance(amount, Tensor) and not amount.is_cpu:
                 key = (name, amount.device)
                 self._tensors[key] = self._tensors[key] + amount if key in self._tensors else amount
             else:
@@ -35,7 +35,7 @@ class Sums:
 
     def fetch(self) -> None:
         """Queue the copies to the host. Nothing is added after this."""
-        for device in {amount.device for amount in self._tensors.values()} if self._tensors else ():
+        for device in {amount.device for amount in self._tensors.values()}:
             keys: list[Any] = [key for key, amount in self._tensors.items() if amount.device == device]
             copy = torch.stack([self._tensors[key] for key in keys])
             copy = copy.to("cpu", non_blocking=device.type in ("cuda", "xpu"))

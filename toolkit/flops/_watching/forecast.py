@@ -2,8 +2,8 @@
 
 Counting a matmul takes tens of microseconds, which add up in a deep model with short steps. But the cost of such a step
 is usually an exact linear function of a few totals over its batches: tokens, query-key pairs, labels, and with images,
-what reaches each stack of layers. So the counted steps are fitted by least squares. Once the fit holds on many more
-steps than it takes to determine it, only one step in every few is counted, and the rest are forecast from their totals.
+what reaches each stack of layers. So the counted steps are fitted by least squares. When the fit has matched ten more
+steps than it has unknowns, most steps are no longer counted, and their cost is forecast from their totals.
 
 A model can change its work with no change in its batches, as when layers are skipped or a branch ends. So every
 forecast must pass these cheap checks, or the step is left out of the figures and counting resumes:

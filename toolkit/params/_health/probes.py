@@ -2,8 +2,8 @@
 
 Clipping comes between the two, and hides what a monitor wants to know: it spreads one NaN to every gradient, and cuts
 every spike to the same size. But it treats all gradients alike, so a sample shows what it did. All are read a second
-time only if the first reading or the sample looks wrong, or if some gradient was changed and others were not. The
-measurements stay on the device until `read`, which fetches them in one transfer.
+time only if the first reading or the sample looks wrong, or if some gradient was changed and others were not. Where
+the monitor itself clips, nothing comes between, and it reads them once.
 """
 
 from __future__ import annotations

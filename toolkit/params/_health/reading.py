@@ -25,7 +25,7 @@ class Measured(NamedTuple):
 
     names: list[str]
     sizes: NDArray[np.int64]  # of the whole parameters, and at least 1
-    before: Norms  # clipping, and without the loss scale
+    before: Norms  # before clipping, and without the loss scale
     after: Norms  # zero, finite or not as the gradients are now
     ran_backward: bool
     is_quick: bool  # the loss is left out, and `after` may be that of a sample

@@ -84,9 +84,10 @@ class Updates:
                 weight, gradient = weight_of(entry), gradient_of(entry)
                 if weight is None or gradient is None or gradient.layout is not torch.strided:
                     continue
+                weight, gradient = _some_of(weight), _some_of(gradient)
                 if weight.numel() == gradient.numel() > 0:
-                    gradient = _some_of(gradient).clone() if self._is_telling else None
-                    samples.append(_Sample(group, entry, _some_of(weight).clone(), gradient))
+                    kept = gradient.clone() if self._is_telling else None
+                    samples.append(_Sample(group, entry, weight.clone(), kept))
         return samples
 
     def _compare(self, entries: Sequence[Entry]) -> str | None:
