@@ -68,8 +68,8 @@ class SavedTensors:
         import torch
 
         is_plain = type(target) in (torch.Tensor, torch.nn.Parameter) and target.layout is torch.strided
-        can_stream = self._headers is not None and is_plain and target.is_contiguous() and not target.is_quantized
-        if can_stream and self._headers[name].shape == target.shape:
+        can_stream = is_plain and target.is_contiguous() and not target.is_quantized
+        if can_stream and self._headers is not None and self._headers[name].shape == target.shape:
             self._values.read_into(name, target)
         else:
             copy_whole(self.read(name), target)

@@ -24,7 +24,8 @@ _KINDS_OF_FILE = [
 
 def candidate_names(subfolder: str | None, filename: str | None) -> list[str]:
     candidates = [relative_name("filename", filename)] if filename else names.USUAL_NAMES
-    return [posixpath.join(relative_name("subfolder", subfolder), name) for name in candidates]
+    prefix = posixpath.join(relative_name("subfolder", subfolder), "")
+    return [prefix + name for name in candidates]
 
 
 def open_source_of(place: StrPath, access: Access, subfolder: str | None, filename: str | None) -> Source:

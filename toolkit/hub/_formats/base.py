@@ -15,7 +15,7 @@ from toolkit._base.imports import is_tensor
 from toolkit._base.json import parse_object
 from toolkit.dtypes import dtype_byte_size
 from toolkit.errors import CorruptFileError, HubError
-from toolkit.hub._formats.values import fill, fill_tensor, read_tensor
+from toolkit.hub._formats.values import Stream, fill, fill_tensor, read_tensor
 from toolkit.hub._header import TensorHeader
 
 if TYPE_CHECKING:
@@ -101,8 +101,11 @@ class WeightsFile(abc.ABC):
         return iter(())
 
     def open(self) -> io.BufferedReader:
+        return io.BufferedReader(self.open_unbuffered())
+
+    def open_unbuffered(self) -> io.FileIO:
         """The file, provided that it is still the one whose headers were read."""
-        file = io.BufferedReader(io.FileIO(self.path))  # which, unlike `open`, does not ask whether it is a terminal
+        file = io.FileIO(str(self.path))
         if _version_of(os.fstat(file.fileno())) != self._version:
             file.close()
             raise CorruptFileError(f"{self.name} has changed since it was opened; open it again")
@@ -113,7 +116,7 @@ def _version_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def read_flat(file: io.BufferedIOBase, nbytes: int, dtype: str, name: str, *, as_array: bool) -> Any:
+def read_flat(file: Stream, nbytes: int, dtype: str, name: str, *, as_array: bool) -> Any:
     """The next `nbytes` of a file, as a flat array or CPU tensor."""
     if as_array:
         import numpy as np

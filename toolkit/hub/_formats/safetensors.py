@@ -16,7 +16,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolkit._base.text import printable
 from toolkit.errors import CorruptFileError
@@ -31,9 +31,12 @@ from toolkit.hub._formats.base import (
     torch_dtype,
 )
 from toolkit.hub._formats.collector import collector_paused
-from toolkit.hub._formats.values import read_tensor
+from toolkit.hub._formats.values import Stream, read_tensor
 from toolkit.hub._header import TensorHeader
 from toolkit.hub._paths import start_of
+
+if TYPE_CHECKING:
+    import numpy as np
 
 ReadStart = Callable[[int], tuple[bytes, int | None]]
 """Gives that many bytes from the start of a file, and the file's size if it is known."""
@@ -85,6 +88,7 @@ class SafetensorsFile(WeightsFile):
         super().__init__(path, name)
         size = path.stat().st_size
         self.headers = parse_headers(lambda count: (start_of(path, count), size), name)
+        self._data_start = size - sum([header.nbytes for header in self.headers.values()])
         self._is_validated = False
 
     @functools.cached_property
@@ -118,29 +122,25 @@ class SafetensorsFile(WeightsFile):
                 yield key, self._read(file, key, target)
 
     def read_one(self, key: str, target: Target) -> Values:
-        with self.open() as file:
+        with self.open_unbuffered() as file:
             return self._read(file, key, target)
 
     def seek(self, file: io.BufferedReader, key: str) -> io.BufferedIOBase | None:
         file.seek(self._offsets[key])
         return None if self.headers[key].dtype == "float4_e2m1fn" else file
 
-    def _read(self, file: io.BufferedReader, key: str, target: Target) -> Any:
+    def _read(self, file: Stream, key: str, target: Target) -> Values:
         header = self.headers[key]
         file.seek(self._offsets[key])
         if target is None:
-            array = read_flat(file, header.nbytes, header.dtype, self.name, as_array=True)
+            array: np.ndarray = read_flat(file, header.nbytes, header.dtype, self.name, as_array=True)
             is_packed = array.size != math.prod(header.shape)  # floats of under a byte, which stay flat
             return array if is_packed else array.reshape(header.shape)
         if not self._is_validated:
             self._validate_with_safetensors()
         dtype, shape = _as_torch_stores_it(header)
         tensor = read_tensor(file, shape, torch_dtype(dtype, self.name), self.name)
-        return tensor if tensor.device == target else tensor.to(target)
-
-    @property
-    def _data_start(self) -> int:
-        return _LENGTH_BYTES + int.from_bytes(start_of(self.path, _LENGTH_BYTES), "little")
+        return tensor if target == tensor.device else tensor.to(target)
 
     @functools.cached_property
     def _offsets(self) -> dict[str, int]:
@@ -197,6 +197,7 @@ def _parse_entries(text: bytes, name: str) -> dict[str, TensorHeader]:
     entries = parse_saved_json(text, f"{name} has a header that")
     entries.pop("__metadata__", None)
     alike: dict[tuple[object, ...], TensorHeader] = {}  # most tensors share their dtype and shape with many others
+    kind: tuple[object, ...]
     placed = []
     for key, entry in entries.items():
         try:

@@ -13,19 +13,22 @@ from toolkit.errors import CorruptFileError
 if TYPE_CHECKING:
     import torch
 
+Stream = io.BufferedIOBase | io.FileIO
+
 _PIECE_BYTES = 2**22  # read at a time, since a stream that decompresses makes a copy of what it is asked for
 _LEAST_BYTES_PER_THREAD = 2**21
 _MOST_THREADS = 8
 
 
-def fill_tensor(tensor: torch.Tensor, file: io.BufferedIOBase, name: str) -> None:
+def fill_tensor(tensor: torch.Tensor, file: Stream, name: str) -> None:
     """Read the next bytes of a file into a contiguous CPU tensor, on as many threads as torch would copy it with."""
     import torch
 
     # Not through `tensor.numpy()`, after which torch refuses to resize the storage, as FSDP and ZeRO do to free it.
     buffer = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    threads = min(len(buffer) // _LEAST_BYTES_PER_THREAD, _MOST_THREADS, torch.get_num_threads())
-    if threads < 2 or not (isinstance(file, io.BufferedReader) and hasattr(os, "preadv")):
+    shares = len(buffer) // _LEAST_BYTES_PER_THREAD
+    threads = shares and min(shares, _MOST_THREADS, torch.get_num_threads())
+    if threads < 2 or not (isinstance(file, io.BufferedReader | io.FileIO) and hasattr(os, "preadv")):
         fill(memoryview(buffer), file, name)
         return
     from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +52,7 @@ def fill_tensor(tensor: torch.Tensor, file: io.BufferedIOBase, name: str) -> Non
     file.seek(start + len(memory))
 
 
-def read_tensor(file: io.BufferedIOBase, shape: tuple[int, ...], dtype: torch.dtype, name: str) -> torch.Tensor:
+def read_tensor(file: Stream, shape: tuple[int, ...], dtype: torch.dtype, name: str) -> torch.Tensor:
     """The next bytes of a file, as a new CPU tensor."""
     import torch
 
@@ -60,11 +63,13 @@ def read_tensor(file: io.BufferedIOBase, shape: tuple[int, ...], dtype: torch.dt
     return tensor
 
 
-def fill(memory: memoryview, file: io.BufferedIOBase, name: str) -> None:
-    for start in range(0, memory.nbytes, _PIECE_BYTES):
-        piece = memory[start : start + _PIECE_BYTES]
-        if file.readinto(piece) != piece.nbytes:
+def fill(memory: memoryview, file: Stream, name: str) -> None:
+    done = 0
+    while done < len(memory):
+        count = file.readinto(memory[done : done + _PIECE_BYTES])
+        if not count:
             raise _truncated(name)
+        done += count
 
 
 def _truncated(name: str) -> CorruptFileError:

@@ -110,16 +110,15 @@ def _with_progress(names: list[str], side: Side) -> Iterator[str]:
 
     sizes = [math.prod(side.shape(name)) for name in names]
     hidden = None if get_rank() == 0 else True  # None: wherever stderr is not a terminal
-    with tqdm(
-        desc="Comparing", total=sum(sizes), unit="", unit_scale=True, delay=1, leave=False, disable=hidden
-    ) as bar:
+    total = sum(sizes)
+    with tqdm(desc="Comparing", total=total, unit="", unit_scale=True, delay=1, leave=False, disable=hidden) as bar:
         for name, size in zip(names, sizes, strict=True):
             yield name
             bar.update(size)
 
 
 def _compare_small(names: list[str], old: Side, new: Side, tolerance: float) -> list[DiffRow | None]:
-    """A nameless row for each small tensor that is plain, in memory, and alike on both sides, and None for any other."""
+    """A nameless row for each small tensor that is plain, in memory and alike on both sides; None for any other."""
     import torch
 
     plain = {torch.Tensor, torch.nn.Parameter}

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from toolkit._base.results import Result, TabularResult
@@ -58,7 +58,7 @@ class ParameterDiff(TabularResult):
 
     @functools.cached_property
     def _rows(self) -> tuple[DiffRow, ...]:
-        return tuple(DiffRow(**vars(row) | {"name": name}) for name, row in self._pairs())
+        return tuple(replace(row, name=name) for name, row in self._pairs())
 
     def _pairs(self) -> Iterator[tuple[str, DiffRow]]:
         return zip(self._all_names, self._findings, strict=True)

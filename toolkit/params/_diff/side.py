@@ -151,8 +151,8 @@ class Side:
     def _by_dotted_name(self, tree: Mapping[str, object]) -> Mapping[str, object]:
         import torch
 
-        if type(tree) in (dict, OrderedDict):
-            keys, values = dict.keys(tree), dict.values(tree)  # type: ignore[arg-type]  # an OrderedDict's own are slow
+        if isinstance(tree, dict) and type(tree) in (dict, OrderedDict):
+            keys, values = dict.keys(tree), dict.values(tree)  # an OrderedDict's own are several times slower
             if set(map(type, keys)) == {str} and set(map(type, values)) <= {torch.Tensor, torch.nn.Parameter}:
                 return tree
         return with_unique_names(functools.partial(self._flattened, ao.with_plain_names(tree)))
