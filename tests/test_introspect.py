@@ -275,7 +275,8 @@ def test_classes_by_name():
 
 def test_a_look_up_does_not_import_every_model():
     code = """
-import sys
+import atexit, gc, sys
+gc.disable(), atexit.register(gc.freeze)  # collecting is a third of the time that the imports take
 from toolkit.introspect import find_transformer_model_class_by_name as find
 assert find("NoSuchModel") is None and find("BertModel")
 print(*(name for name in sys.modules if name.startswith("transformers.models.") and ".modeling_" in name))

@@ -58,7 +58,8 @@ def bodies(hub, match=""):
 
 
 def start(code, *args):
-    command = [sys.executable, "-c", f"import sys; from toolkit.hub import *\n{code}", *map(str, args)]
+    quickly = "import atexit, gc; gc.set_threshold(100_000); atexit.register(gc.freeze)"  # for the imports and the exit
+    command = [sys.executable, "-c", f"{quickly}; import sys; from toolkit.hub import *\n{code}", *map(str, args)]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 

@@ -124,7 +124,7 @@ def test_peft(tmp_path, method):
         assert "does not fit its base model" in verify_checkpoint(tmp_path / "copy0").problems[0]
         shutil.rmtree(tmp_path / "base")
         report = verify_checkpoint(tmp_path / method)
-        assert (report.ok, "is not at hand" in report.notes[0]) == (True, True)
+        assert (report.ok, "nor in the cache" in report.notes[0]) == (True, True)
         edit_json(tmp_path / method / "adapter_config.json", r=4, rank_pattern={})
         assert "saved as [8, 16] and expected as [4, 16]" in verify_checkpoint(tmp_path / method).problems[0]
 

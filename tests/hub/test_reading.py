@@ -5,6 +5,7 @@ import os
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
 from toolkit.errors import CorruptFileError
 from toolkit.hub import open_checkpoint
@@ -33,6 +34,12 @@ def test_each_way_to_read_gives_the_saved_values(tmp_path, threads, name):
         for dtype in (tensor.dtype, torch.float16):
             checkpoint.read_into(key, destination := torch.empty(tensor.shape, dtype=dtype))
             assert torch.equal(destination, tensor.to(dtype))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_chunk_of_a_distributed_checkpoint_is_no_file_of_its_own(tmp_path, threads):
+    dcp.save({"w": (weight := torch.randn(9, 9))}, checkpoint_id=tmp_path)
+    assert torch.equal(open_checkpoint(tmp_path)["w"], weight)
 
 
 def test_autograd_sees_a_write_and_a_misfit_is_refused(tmp_path):

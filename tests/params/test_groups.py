@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import parametrizations
 
 from tests.hub.architectures import ARCHITECTURES, TEXT, tiny
 from tests.support.models import loss_of, tiny_llama
@@ -71,6 +72,8 @@ def test_what_a_parameter_is_decides_and_not_its_path():
         {
             "norm": nn.Linear(4, 1),
             "bias_predictor": nn.Conv1d(1, 1, 3),
+            "series": nn.LSTM(1, 2),
+            "critic": parametrizations.weight_norm(nn.Linear(4, 1)),
             "a": nn.LayerNorm((3, 4)),
             "b": holding(eps=1e-6, weight=(3, 4)),
             "c": holding(gain=(4, 1, 1)),
@@ -81,6 +84,7 @@ def test_what_a_parameter_is_decides_and_not_its_path():
     )
     model.ssm.rates._no_weight_decay = True
     matrices = {"experts.w1", "experts.w2", "moe.router", "moe.w1", "moe.w2"}
+    matrices |= {"series.weight_ih_l0", "series.weight_hh_l0", "critic.parametrizations.weight.original1"}
     assert decayed(model) == {"norm.weight", "bias_predictor.weight"} | matrices
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.params import freezing_on_ranks
 from tests.support import backends
 from tests.support.models import LLAMA_PARAMETERS, loss_of, tiny_llama
 from tests.support.quantised import LORA_PARAMETERS
@@ -144,7 +145,8 @@ def deepspeed_specials():
 
 def on_each_rank():
     available = [backend for backend in BACKENDS if backends.is_available(backend)]
-    seen = {(b, v): observe(backends.wrap(b, tiny_llama(**VARIANTS[v]))) for b, v in CASES if b in available}
+    seen = freezing_on_ranks.on_each_rank()
+    seen |= {(b, v): observe(backends.wrap(b, tiny_llama(**VARIANTS[v]))) for b, v in CASES if b in available}
     seen |= {(backend, "nan"): poison(backend) for backend in available}
     seen |= {(b, v, "groups"): grouped(b, v) for b, v in CASES if b in available and b not in ("zero1", "zero2")}
     seen |= torch_specials()
@@ -221,6 +223,14 @@ def test_parameter_groups_are_the_unsharded_models(seen, backend, variant):
         else:
             assert report.ok
             assert report == expected
+
+
+@pytest.mark.parametrize("name", freezing_on_ranks.CASES)
+def test_the_ranks_follow_a_freeze_or_it_is_refused(seen, name):
+    is_refused, expected = freezing_on_ranks.expected(name)
+    for was_refused, logits in seen(name):
+        assert was_refused == is_refused
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -72,13 +72,13 @@ def latest_checkpoint(run_folder: str | os.PathLike[str]) -> str | None:
 
     >>> resume_from = latest_checkpoint("outputs/run-7")  # for trainer.train(resume_from_checkpoint=...)
 
-    Each save is put to `hub.verify_checkpoint`, from the newest on. Nothing is changed.
+    Saves are checked with `hub.verify_checkpoint`, newest first. Nothing is changed.
 
     Args:
         run_folder: Where Trainer, Accelerate, Lightning, `CheckpointManager` or a loop of your own saves.
 
     Returns:
-        The path of a folder or a file; of a save in several numbered files, the model's. None if there is no save.
+        The path of a folder or a file; for a save in several numbered files, the model's. None if there is no save.
 
     Raises:
         CorruptFileError: There are saves, and none can be resumed.

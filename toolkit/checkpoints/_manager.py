@@ -22,7 +22,7 @@ from toolkit.errors import CorruptFileError, TrainingWarning, UnsupportedModelEr
 
 
 class CheckpointManager:
-    """Saves a training loop so that, killed at any moment, it resumes and ends as if it had never stopped.
+    """Saves and resumes a training loop. A job that is killed at any moment ends as if it had never stopped.
 
     >>> import tempfile, torch
     >>> model = torch.nn.Linear(2, 2)
@@ -42,7 +42,7 @@ class CheckpointManager:
         folder: Where the saves go, each in a folder of its own.
         keep: How many saved steps of this run to keep; by default all.
         **objects: Whatever has `state_dict()` and `load_state_dict()`: modules, optimizers, a scheduler, a scaler, and
-            `runtime.cycle(loader)`. The module called `model`, or else the first, is the one that other tools see.
+            `runtime.cycle(loader)`. The module called `model`, or else the first, is saved as `model.safetensors`.
 
     Attributes:
         extra: What was given to the save that was last made or resumed; before that, None.
@@ -95,7 +95,7 @@ class CheckpointManager:
         return str(saved)
 
     def resume(self) -> int:
-        """Load the newest whole save into the objects. A warning names any newer one that was passed over.
+        """Load the newest intact save into the objects. A warning names any newer one that was passed over.
 
         Returns:
             The step that was saved, or 0 if there is no save.

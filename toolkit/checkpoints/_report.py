@@ -18,11 +18,11 @@ class LoadReport(TabularResult):
     Attributes:
         loaded: The names in the model's state dict that got values, tied ones too.
         missing: Those for which the checkpoint has nothing.
-        unexpected: The saved names that lie among the weights, and have no place in the model.
+        unexpected: The saved weights that the model does not have.
         mismatched: By the model's name, the saved shape and the model's shape, where they differ.
         ignored: The checkpoint's other tensors, such as an optimizer's.
         rename: A `rename=` that would make more of the names agree, if one was found.
-        notes: The prefixes that were seen through, and anything else to know.
+        notes: The prefixes that were stripped, and anything else to know.
     """
 
     loaded: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Files and checkpoints that arrive whole, once, however many ranks ask.
+"""Download, read and verify checkpoints. Processes that want the same file share one download.
 
 A source is a local folder, a Hub repo, a URL prefix or an AI Studio repo. Every function is safe on one rank alone
 and on all ranks at once, and none is a collective.

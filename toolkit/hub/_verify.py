@@ -47,7 +47,7 @@ class CheckpointReport(TabularResult):
         notes: What could not be checked or was left unread, and why.
         conclusive: False if one of the notes leaves the verdict open. The report is then not `ok`.
         loadable: Whether the model can be loaded from it, with its config and tokenizer if it has them.
-        resumable: Whether it has an optimizer's state, and all else that its trainer needs to go on.
+        resumable: Whether it has an optimizer's state, and everything else that its trainer needs to resume.
     """
 
     source: str
@@ -97,13 +97,13 @@ def verify_checkpoint(
     cache_dir: StrPath | None = None,
     local_files_only: bool = False,
 ) -> CheckpointReport:
-    """Check that a checkpoint can be loaded, and a run resumed from it. Nothing is repaired, and no code of it runs.
+    """Check that a checkpoint can be loaded, and a run resumed from it. Nothing is repaired, and none of its code runs.
 
     >>> report = verify_checkpoint("distilbert/distilgpt2")
     >>> report.ok, report.tensors
     (True, 82)
 
-    The names and shapes are held against the model that the config describes. In a local folder, every file of the
+    The names and shapes are checked against the model that the config describes. In a local folder, every file of the
     save is checked, such as the tokenizer and the optimizer's state. Files that `torch.save` wrote are read in full for
     their checksums. Safetensors have none, and are judged by their headers, sizes and ends.
 
@@ -118,7 +118,7 @@ def verify_checkpoint(
         The verdict, with every problem. Offline, a shard that the cache lacks is one.
 
     Raises:
-        HubError: The source cannot be found, entered or reached, so nothing is known about the checkpoint.
+        HubError: The source cannot be found or reached, or access is denied, so nothing was checked.
     """
     findings = Findings()
     access = Access(revision, token, cache_dir, local_files_only)

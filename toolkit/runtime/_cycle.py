@@ -143,17 +143,17 @@ class Cycle(Iterator[_T]):
 
 
 def cycle(iterable: Iterable[_T]) -> Cycle[_T]:
-    """Iterate again and again, keeping nothing, so that a DataLoader reshuffles on each pass.
+    """Repeat an iterable for ever. Nothing is cached, so a DataLoader reshuffles in each epoch.
 
     >>> batches = cycle([1, 2])
     >>> [next(batches) for _ in range(5)]
     [1, 2, 1, 2, 1]
 
     Args:
-        iterable: A sampler or dataset in it that has `set_epoch` advances by one for each pass, from its own epoch.
+        iterable: A sampler or dataset in it that has `set_epoch` gets the next epoch on each pass.
 
     Returns:
-        An iterator that never ends. Its `state_dict()` and `load_state_dict()` save the place and go on from it, with
+        An iterator that never ends. Its `state_dict()` and `load_state_dict()` save and restore its position, with
         the same shuffle. If `iterable` has those two methods, they are used.
 
     Raises:

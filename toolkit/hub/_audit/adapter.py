@@ -1,4 +1,4 @@
-"""Holding a peft adapter against the layers that its config would add to its base model."""
+"""Checking a peft adapter against the layers that its config would add to its base model."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def check_adapter(config: Config, name: str, saved: Shapes, access: Access, find
                     if not misfits[-1].unexpected:  # so this is the class that it was trained on
                         break
         except HubError:
-            reason = f"the config of its base model, {base_name}, is not at hand"
+            reason = f"the config of its base model, {base_name}, is neither on disk nor in the cache"
         except Exception as error:  # peft raises errors of every kind
             reason = one_line(error)
             if not misfits and "not found in the base model" in str(error):

@@ -91,7 +91,9 @@ class FolderCheck:
             if not is_deepspeeds or latest in (None, name):  # its other subfolders are earlier saves
                 self._check_files(subfolder)
         if self._engine and latest is None and "trainer_state.json" in listing:
-            self.findings.add_problem(f"{names.LATEST} is missing, by which DeepSpeed finds its save", Use.RESUMING)
+            self.findings.add_problem(
+                f"{names.LATEST} is missing, and DeepSpeed needs it to find the save", Use.RESUMING
+            )
         if not saves.is_managed(path):
             everything = [*listing, *subfolders]
             trainers.check_training_state(path.resolve(), everything, self._world_size, self._engine, self.findings)

@@ -69,7 +69,7 @@ def _check_distributed_save(save: FolderCheck, slices: list[str]) -> Headers:
     problems_before = len(save.findings.problems)
     model = check_pretrained(save.source, slices[0], headers, save.access, save.findings)
     if headers and model is None:
-        save.findings.cannot_check("without the model, nothing shows whether the last rank's file is here")
+        save.findings.cannot_check("the model could not be built, so a missing last rank's file would go unnoticed")
     elif len(save.findings.problems) > problems_before:
         save.findings.ruled_out = Use.BOTH
         save.findings.notes.append(

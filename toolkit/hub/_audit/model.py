@@ -1,4 +1,4 @@
-"""Holding the saved names and shapes against the model that the config beside them describes.
+"""Checking the saved names and shapes against the model that the config beside them describes.
 
 The model is built on the meta device, and its library's own rules say where each saved tensor would go. What then has
 no value would be left random by `from_pretrained`, which only logs it. One comparison thus finds a compile prefix, a

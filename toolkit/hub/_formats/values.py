@@ -28,7 +28,7 @@ def fill_tensor(tensor: torch.Tensor, file: Stream, name: str) -> None:
     buffer = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     shares = len(buffer) // _LEAST_BYTES_PER_THREAD
     threads = shares and min(shares, _MOST_THREADS, torch.get_num_threads())
-    if threads < 2 or not (isinstance(file, io.BufferedReader | io.FileIO) and hasattr(os, "preadv")):
+    if threads < 2 or not (isinstance(getattr(file, "raw", file), io.FileIO) and hasattr(os, "preadv")):
         fill(memoryview(buffer), file, name)
         return
     from concurrent.futures import ThreadPoolExecutor

@@ -35,7 +35,7 @@ class OptimizerGroup(Result):
     tensors: int
     """How many of the model's parameters the group holds."""
     parameters: int
-    """Their elements, unsharded."""
+    """Their total size, before sharding."""
     patterns: tuple[str, ...]
     """Their names, folded as `pretty_print_trainable_parameters` does."""
 

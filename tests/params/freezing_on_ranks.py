@@ -1,12 +1,10 @@
-"""Freezing and unfreezing a wrapped model on two ranks, against a twin that trains in one process without us."""
+"""Freezing and unfreezing a wrapped model on two ranks, and a twin that trains alone. test_sharded.py runs it."""
 
-import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support import backends
 from tests.support.models import tiny_llama
-from tests.support.ranks import run_ranks
 from toolkit.errors import UnsupportedModelError
 from toolkit.params import freeze, unfreeze
 
@@ -71,21 +69,11 @@ def on_each_rank():
     return seen
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    return run_ranks(on_each_rank)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_the_ranks_follow_the_change_or_it_is_refused(ranks, name):
-    backend, frozen, calls, is_refused = CASES[name]
-    if not backends.is_available(backend):
-        pytest.skip(backends.UNAVAILABLE)
+def expected(name):
+    """Whether the calls are refused, and the twin's logits."""
+    _, frozen, calls, is_refused = CASES[name]
     twin = build(frozen)
     train(twin, BATCH)
     if not is_refused:
         twin.get_submodule(LAYER).requires_grad_(calls[-1] is unfreeze)
-    expected = train(twin, BATCH)
-    for was_refused, logits in (rank[name] for rank in ranks):
-        assert was_refused == is_refused
-        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    return is_refused, train(twin, BATCH)
