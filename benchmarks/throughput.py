@@ -1,10 +1,10 @@
 """What each watcher adds to a training step of about 100 ms: `python -m benchmarks.throughput [WORD ...]`.
 
-A run is forked into three: plain, under `GradientMonitor` and under `ThroughputMeter.for_model`. They take turns step
-by step, on one thread, with everything on: `optimizer=`, and `to_log` in every tenth step. There are two figures, both
+A run is forked: one copy stays plain, and each of the others gets a watcher. They take turns step by step, on one
+thread, with everything on: `optimizer=`, and `to_log` in every tenth step. There are two figures, both
 means, since medians would hide the work that is done only now and then.
 
-- "inside" is the time in the watcher's own code, its hooks included. Clipping is timed with it in all three runs, and
+- "inside" is the time in the watcher's own code, its hooks included. Clipping is timed with it in every run, and
   the plain run's is taken off: it is quicker after the monitor has read the gradients, or is done by the monitor.
 - "in all" is the difference from the plain run, with its standard error. It also has torch's cost of calling the hooks,
   and what the watcher does to the caches, but it needs a quiet machine.
@@ -42,7 +42,8 @@ from toolkit.params._health import batches, passes
 
 WARM_UP, STEPS, LOG_EVERY = 30, 100, 10
 WORDS, IMAGE_TOKEN = 512, 2
-CALLBACKS = {"monitor": "GradientCallback", "meter": "ThroughputCallback"}
+MONITOR, CLIPPING_MONITOR, METER = "GradientMonitor", "GradientMonitor, max_norm=", "ThroughputMeter"
+CALLBACKS = {MONITOR: "GradientCallback", METER: "ThroughputCallback"}
 ENTRY_POINTS = {
     torch.nn.utils: ["clip_grad_norm_"],
     GradientMonitor: ["check", "to_log"],
@@ -145,18 +146,18 @@ def resnet(rows):
     return model, lambda: {"pixel_values": torch.rand(rows, 3, 64, 64), "labels": torch.randint(10, (rows,))}
 
 
-def own_loop(model, data, kind, *, monitor_clips=False):
+def own_loop(model, data, kind):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-4)
-    monitor = GradientMonitor(model, optimizer=optimizer) if kind == "monitor" else None
-    meter = ThroughputMeter.for_model(model) if kind == "meter" else None
+    monitor = GradientMonitor(model, optimizer=optimizer) if kind in (MONITOR, CLIPPING_MONITOR) else None
+    meter = ThroughputMeter.for_model(model) if kind == METER else None
     for step, batch in enumerate(data):
         loss = model(**batch).loss
         loss.backward()
-        if not (monitor and monitor_clips):
+        if kind != CLIPPING_MONITOR:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
         if monitor:
-            monitor.check(loss, max_norm=1.0 if monitor_clips else None)
+            monitor.check(loss, max_norm=1.0 if kind == CLIPPING_MONITOR else None)
         optimizer.step()
         optimizer.zero_grad()
         figures = meter.step() if meter else monitor
@@ -234,13 +235,14 @@ def seconds_of_peers(model, make_batch):
             model(**batch).loss.backward()
         norms.append(after_norm - after_pass)
         counts.append(time.thread_time() - after_norm - (after_pass - start))
-    return {"monitor": statistics.median(norms), "meter": statistics.median(counts)}
+    return {MONITOR: statistics.median(norms), METER: statistics.median(counts)}
 
 
 def costs(loop, model, make_batch):
-    """The cells of a row: the step's time, and for each watcher its two figures and that of torch's own tool."""
+    """For each watcher: the step's time, the watcher's two figures, and what torch's own tool adds."""
+    kinds = [MONITOR, CLIPPING_MONITOR, METER] if loop is own_loop else list(CALLBACKS)
     pipes, runs = {}, []
-    for kind in None, *CALLBACKS:
+    for kind in None, *kinds:
         pipes[kind], theirs = multiprocessing.Pipe()
         arguments = theirs, loop, model, make_batch, kind
         runs.append(multiprocessing.get_context("fork").Process(target=take_turns, args=arguments, daemon=True))
@@ -259,17 +261,16 @@ def costs(loop, model, make_batch):
 
     steps = {kind: torch.tensor(clocks[kind], dtype=torch.float64).diff(dim=0)[-STEPS:].T for kind in clocks}
     plain, clipping = steps[None]
-    cells = [format_seconds(plain.mean().item())]
-    for kind in CALLBACKS:
+    for kind in kinds:
         added, inside = (steps[kind][0] - plain) / plain.mean(), (steps[kind][1] - clipping) / plain.mean()
         in_all = f"{added.mean():+.1%} ± {added.std() / STEPS**0.5:.1%}"
-        cells += [f"{inside.mean():.2%}", in_all, f"{peers[kind] / plain.mean():.1%}"]
-    return cells
+        peer = f"{peers[kind] / plain.mean():.1%}" if kind in peers else ""
+        yield [format_seconds(plain.mean().item()), kind, f"{inside.mean():.2%}", in_all, peer]
 
 
 def watched_run(steps):
     model, make_batch = llama(2, 32, rows=2)
-    return lambda: own_loop(model, (make_batch() for _ in range(steps)), "meter")
+    return lambda: own_loop(model, (make_batch() for _ in range(steps)), METER)
 
 
 def main(words):
@@ -283,7 +284,6 @@ def main(words):
     usual = functools.partial(llama, 4, 256, rows=10)
     runs = {
         "Llama": (own_loop, usual),
-        "the same, check(max_norm=)": (functools.partial(own_loop, monitor_clips=True), usual),
         "the same in Trainer": (in_trainer, usual),
         "the same in Lightning": (in_lightning, usual),
         "LoRA": (own_loop, functools.partial(lora, 4, 256, rows=14)),
@@ -297,11 +297,11 @@ def main(words):
         if not words or any(word in name for word in words):
             model, make_batch = make()
             sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
-            rows.append([name, f"{sum(sizes) / 1e6:.1f}M in {len(sizes)}", *costs(loop, model.train(), make_batch)])
-    heads = ["", "trained", "step", "monitor: inside", "in all", "get_total_norm"]
-    heads += ["meter: inside", "in all", "FlopCounterMode"]
+            trained = f"{sum(sizes) / 1e6:.1f}M in {len(sizes)} tensors"
+            rows += [[name, trained, *cells] for cells in costs(loop, model.train(), make_batch)]
+    heads = ["", "trained", "step", "watcher", "inside", "in all", "get_total_norm, FlopCounterMode"]
     title = f"Time added to a step, over {STEPS} steps after a warm-up; goal 1%"
-    print(Table(heads, rows, "<>>>>>>>>", [title]).text(), end="\n\n")
+    print(Table(heads, rows, "<>><>>>", [title]).text(), end="\n\n")
     if not words:
         growth("A watched run, steps", watched_run, 30, repeat=2)
 

@@ -132,6 +132,7 @@ class MatmulCounter:
         self.failure: Exception | None = None  # of a guarded call
         self.stack = CallStack(self._enter, self._leave)
         self.called: set[Module] = set()
+        self._uncounted_call = ModuleCall(model, None, None, 0, 0)
         self._model = model
         self._formulas = formulas
         self._on_declared = on_declared
@@ -295,12 +296,14 @@ class MatmulCounter:
         return id(leaf) in self._parameter_ids
 
     def _enter(self, module: Module, args: Args, kwargs: Kwargs) -> ModuleCall:
+        if not self.is_counting:  # only the depth of the stack matters
+            return self._uncounted_call
         self.called.add(module)
         is_training = None if in_custom_forward() else torch.is_grad_enabled()
         return ModuleCall(module, running_node(), is_training, len(self._thread.matmuls), next_node_number())
 
     def _leave(self, call: ModuleCall, args: Args, kwargs: Kwargs, output: object) -> None:
-        if self.is_counting:
+        if self.is_counting and call is not self._uncounted_call:
             self.guarded(self._settle_call, call, (*args, *kwargs.values()), output)
 
     def _settle_call(self, call: ModuleCall, arguments: Args, output: object) -> None:

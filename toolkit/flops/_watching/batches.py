@@ -33,17 +33,20 @@ class Sums:
             else:
                 self._numbers[name] += int(amount)
 
-    def fetch(self) -> None:
-        """Queue the copies to the host. Nothing is added after this."""
+    def fetch(self) -> bool:
+        """Queue the copies to the host, and say whether there are any. Nothing is added after this."""
+        if not self._tensors:
+            return False
         for device in {amount.device for amount in self._tensors.values()}:
             keys: list[Any] = [key for key, amount in self._tensors.items() if amount.device == device]
             copy = torch.stack([self._tensors[key] for key in keys])
             copy = copy.to("cpu", non_blocking=device.type in ("cuda", "xpu"))
             self._copies.append(([name for name, _ in keys], copy, event_now(device)))
         self._tensors = {}
+        return True
 
     def is_ready(self) -> bool:
-        return not self._copies or all(event.query() for _, _, event in self._copies)
+        return all(event.query() for _, _, event in self._copies)
 
     def read(self) -> dict[Hashable, int]:
         while self._copies:

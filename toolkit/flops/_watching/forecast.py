@@ -16,10 +16,11 @@ forecast must pass these cheap checks, or the step is left out of the figures an
 A counted step tests the fit again, and if it refutes it, the forecasts since the last counted step are withdrawn.
 """
 
+import functools
 import math
 import operator
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -59,9 +60,9 @@ class Observation(NamedTuple):
 class _Fit(NamedTuple):
     names: dict[Hashable, None]  # an ordered set
     limits: list[float] | None  # of each total, if the function is not exact
-    # A row for each field of `Cost`, and one for the nodes. The rest give what a step has outside the space that the
-    # counted steps span.
-    weights: np.ndarray
+    # From a step's totals to the fields of `Cost`, its nodes, and then how far it is outside the space that the counted
+    # steps span. It is cached, since most runs repeat a few shapes.
+    function: Callable[[tuple[float, ...]], list[float]]
     node_slack: float  # above zero if the number of nodes depends on values, as with a loop over experts
     only_at: set[tuple[float, ...]] | None  # the steps that it holds for, if too few differ to prove it between them
 
@@ -69,7 +70,7 @@ class _Fit(NamedTuple):
         if not step.totals.keys() <= self.names.keys():
             return None
         point = tuple(step.totals.get(name, 0) for name in self.names)
-        model, hardware, nodes, *outside = self.weights.dot(point).tolist()
+        model, hardware, nodes, *outside = self.function(point)
         is_spanned = max(map(abs, outside)) < _TOLERANCE
         is_proven = self.only_at is None or point in self.only_at
         is_in_range = self.limits is None or all(map(operator.le, point, self.limits))
@@ -161,7 +162,9 @@ class Forecast:
         only_at = distinct if len(distinct) < rank + spare else None
         limits = None if is_exact else (_LARGER_INPUTS * scales).tolist()
         outside = np.eye(len(names)) - right[:rank].T @ right[:rank]
-        return _Fit(names, limits, np.vstack([weights.T, outside]) / scales, 2 * float(errors[:, -1].max()), only_at)
+        matrix = np.vstack([weights.T, outside]) / scales
+        function = functools.lru_cache(lambda point: matrix.dot(point).tolist())
+        return _Fit(names, limits, function, 2 * float(errors[:, -1].max()), only_at)
 
 
 def _has_layer_drop(model: Module) -> bool:

@@ -75,11 +75,10 @@ class Step:
     refutes: int = 0  # how many of the steps before it were forecast wrongly; known with its result
 
     def __post_init__(self) -> None:
-        for sums in (*self.seen.all(), self.documents):
-            sums.fetch()
+        self._on_devices = [sums for sums in (*self.seen.all(), self.documents) if sums.fetch()]
 
     def is_ready(self) -> bool:
-        return all(sums.is_ready() for sums in (*self.seen.all(), self.documents))
+        return all(map(Sums.is_ready, self._on_devices))
 
     def result(self) -> Work | None:
         """The work of one device, or None if the step was not counted and its cost cannot be forecast."""

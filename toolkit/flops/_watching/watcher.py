@@ -27,7 +27,7 @@ from toolkit.flops._watching.waiting import Waiting
 
 _INTERCEPTION = Interception(name for name in FORMULAS if name.startswith("aten."))
 _MOST_MATMULS = 100_000  # that are kept one by one, so that a loop that never calls `step` does not fill the memory
-_FLAGS_IN_A_STEP = 64  # how many parameters are asked in each step whether they are still trainable
+_FLAGS_IN_A_STEP = 32  # how many parameters are asked in each step whether they are still trainable
 
 
 class Watcher:
@@ -38,6 +38,7 @@ class Watcher:
         self.usual_flops: dict[Account, int] = {}  # those of the last step that was counted
         self.waiting = Waiting(window)
         self._model = model
+        self._flops: Counter[Account] = Counter()  # of the present step
         self._shared_by = shared_by or _tensor_parallel_size(model)
         self._counter = MatmulCounter(model)
         self._foreign = ForeignKernels(self._counter)
@@ -95,7 +96,7 @@ class Watcher:
         self._hidden.clear()
         self._foreign.clear()
         self._counter.reset()
-        self._flops: Counter[Account] = Counter()
+        self._flops.clear()
         self._matmuls = 0
         self._step_began, self._first_node = time.perf_counter(), next_node_number()
 
@@ -184,7 +185,7 @@ class Watcher:
                 _INTERCEPTION.subscribe(self._on_operator, False)
         elif self._counter.is_counting and (names := self._foreign.unaccounted_in(output)):
             self._blindness = f"the model runs kernels whose work cannot be seen ({', '.join(sorted(names))})"
-        if self._counter.count_on_this_thread() > _MOST_MATMULS:
+        if self._counter.is_counting and self._counter.count_on_this_thread() > _MOST_MATMULS:
             self._collect_matmuls()
 
     def _collect_matmuls(self) -> None:
