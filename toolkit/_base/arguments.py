@@ -8,6 +8,8 @@ from typing import SupportsIndex
 
 def as_integer(value: object) -> int | None:
     """`value` as an int, or None if it is no integer. `True` is a mistake wherever a count is wanted, so it is none."""
+    if type(value) is int:  # checking for a protocol is slow
+        return value
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         return None
     try:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import io
 import os
+import threading
 from typing import TYPE_CHECKING
 
 from toolkit._backends.libc import prefer_huge_pages
+from toolkit._backends.threads import start_thread
 from toolkit.errors import CorruptFileError
 
 if TYPE_CHECKING:
@@ -28,27 +32,44 @@ def fill_tensor(tensor: torch.Tensor, file: Stream, name: str) -> None:
     buffer = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     shares = len(buffer) // _LEAST_BYTES_PER_THREAD
     threads = shares and min(shares, _MOST_THREADS, torch.get_num_threads())
-    if threads < 2 or not (isinstance(getattr(file, "raw", file), io.FileIO) and hasattr(os, "preadv")):
+    if threads > 1 and isinstance(getattr(file, "raw", file), io.FileIO) and hasattr(os, "preadv"):
+        _fill_on_threads(memoryview(buffer), file, name, threads)
+    else:
         fill(memoryview(buffer), file, name)
-        return
-    from concurrent.futures import ThreadPoolExecutor
 
-    vars(buffer)["owner"] = tensor  # a thread may outlive this call after Ctrl-C
-    memory, descriptor, start = memoryview(buffer), file.fileno(), file.tell()
-    share = -(-len(memory) // threads)
+
+def _fill_on_threads(memory: memoryview, file: Stream, name: str, threads: int) -> None:
+    """Each share is read by the thread that locks it first.
+
+    So the caller never waits for a thread that has not started. If one fails, the caller reads its share, and raises.
+    """
+    descriptor, start, size = file.fileno(), file.tell(), -(-len(memory) // threads)
+    unread = {first: memory[first : first + size] for first in range(0, len(memory), size)}
+    locks = {first: threading.Lock() for first in unread}
 
     def read_share(first: int) -> None:
-        end = min(first + share, len(memory))
-        while first < end:
-            count = os.preadv(descriptor, [memory[first:end]], start + first)
-            if not count:
-                raise _truncated(name)
-            first += count
+        with locks[first]:
+            done = 0
+            while done < len(unread.get(first, b"")):
+                count = os.preadv(descriptor, [unread[first][done:]], start + first + done)
+                if not count:
+                    raise _truncated(name)
+                done += count
+            unread.pop(first, None)
 
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = pool.map(read_share, range(share, len(memory), share))
-        read_share(0)
-        list(others)
+    def help_with(first: int) -> None:
+        with contextlib.suppress(OSError):
+            read_share(first)
+
+    try:
+        for first in list(locks)[1:]:
+            start_thread(functools.partial(help_with, first))
+        for first in locks:
+            read_share(first)
+    finally:  # after an error or Ctrl-C too, no thread may go on writing
+        for first, lock in locks.items():
+            with lock:
+                unread.pop(first, None)
     file.seek(start + len(memory))
 
 
