@@ -1,8 +1,8 @@
 """What each watcher adds to a training step of about 100 ms: `python -m benchmarks.throughput [WORD ...]`.
 
 A run is forked: one copy stays plain, and each of the others gets a watcher. They take turns step by step, on one
-thread, with everything on: `optimizer=`, and `to_log` in every tenth step. There are two figures, both
-means, since medians would hide the work that is done only now and then.
+thread, with everything on: `optimizer=`, and `to_log` in every tenth step. There are two figures. Both are means,
+since medians would hide the work that is done only now and then.
 
 - "inside" is the time in the watcher's own code, its hooks included. Clipping is timed with it in every run, and
   the plain run's is taken off: it is quicker after the monitor has read the gradients, or is done by the monitor.
