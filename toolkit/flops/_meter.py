@@ -73,7 +73,7 @@ class ThroughputMeter:
         self._warned: set[str] = set()
         self._watcher: Watcher | None = None
         self._stop_watching: weakref.finalize[[], ThroughputMeter] | None = None
-        self._seeks_peak = False  # it is looked up for the first work that is seen
+        self._seeks_peak = False
 
     @classmethod
     def for_model(
@@ -106,16 +106,11 @@ class ThroughputMeter:
             TypeError: `model` is not a module.
             ValueError: `peak`, `window` or `shared_by` is not above zero.
         """
-        from toolkit.flops._watching.watcher import Watcher
-
         if not is_module(model):
             raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
         shared_by = None if shared_by is None else check_integer("shared_by", shared_by)
         meter = cls(1, peak=1 if peak is None else peak, window=window)
-        if peak is None:
-            meter._seeks_peak, meter._peak = True, None
-        meter._watcher = Watcher(model, shared_by=shared_by, window=window)
-        meter._stop_watching = weakref.finalize(meter, meter._watcher.close)  # a meter that is dropped must not linger
+        meter._watch(model, seeks_peak=peak is None, shared_by=shared_by, window=window)
         return meter
 
     def step(self, tokens: float | None = None) -> Throughput:
@@ -203,6 +198,14 @@ class ThroughputMeter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _watch(self, model: Module, *, seeks_peak: bool, shared_by: int | None, window: int) -> None:
+        from toolkit.flops._watching.watcher import Watcher
+
+        if seeks_peak:  # it is looked up for the first work that is seen
+            self._seeks_peak, self._peak = True, None
+        self._watcher = Watcher(model, shared_by=shared_by, window=window)
+        self._stop_watching = weakref.finalize(self, self._watcher.close)  # a meter that is dropped must not linger
 
     def _end_watched_step(self, watcher: Watcher) -> None:
         if not (self._stop_watching and self._stop_watching.alive):
