@@ -306,3 +306,15 @@ def test_names_that_collide_in_a_file(tmp_path):
     diff = compare_parameters(first, second)
     assert (diff.changed, diff.unchanged) == (("a.b",), ("'a.b'",))
     assert compare_parameters(first, states[0]).same
+
+
+def test_a_lone_element_with_a_stride():
+    column = torch.ones(1, 2)[:, 0]
+    assert compare_parameters({"w": column}, {"w": torch.tensor([math.nan])}).changed == ("w",)
+
+
+def test_a_rename_may_swap_or_shift_names():
+    before = {f"layers.{index}.weight": torch.tensor(float(index)) for index in range(2)}
+    for shift in ({"0": "1", "1": "0"}, {"0": "1", "1": "2"}):
+        after = {f"layers.{shift[str(index)]}.weight": torch.tensor(float(index)) for index in range(2)}
+        assert compare_parameters(before, after, rename=shift).same

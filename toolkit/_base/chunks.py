@@ -20,4 +20,5 @@ def flat_pieces(tensor: Tensor, size: int) -> Iterator[Tensor]:
         tensor = tensor.to_dense()
     flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     for start in range(0, flat.numel(), size):
-        yield flat[start : start + size].contiguous()
+        piece = flat[start : start + size].contiguous()
+        yield piece.as_strided(piece.shape, (1,))  # a lone element is contiguous at any stride, and `view` needs 1

@@ -15,13 +15,18 @@ _MOST_SUGGESTIONS = 12
 
 
 def renamed(names: Collection[str], rename: Rename | None) -> dict[str, str]:
-    """The new name of each of `names`. The rules of a mapping apply in order."""
+    """The new name of each of `names`.
+
+    A rule applies to the names that were saved with its old parts, so two parts can be swapped. If there are none, it
+    applies to what earlier rules have made.
+    """
     if callable(rename):
         new_names = {name: new for name in names if (new := rename(name)) is not None}
     else:
         new_names = {name: name for name in names}
         for old, new in (rename or {}).items():
-            before, new_names = new_names, {name: _replaced(now, old, new) for name, now in new_names.items()}
+            targets = [name for name in names if _replaced(name, old, new) != name] or names
+            before, new_names = new_names, new_names | {name: _replaced(new_names[name], old, new) for name in targets}
             if new_names == before and old != new:
                 raise ValueError(
                     f"rename has {old!r}, which is in no saved name. It takes whole parts between dots, such as "

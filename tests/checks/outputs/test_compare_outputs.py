@@ -331,3 +331,69 @@ def test_what_cannot_be_compared():
         compare_outputs(Function(str), nn.ReLU(), X)
     with pytest.raises(UnsupportedModelError, match="meta device"):
         compare_outputs(nn.Linear(32, 2, device="meta"), nn.ReLU(), X)
+
+
+def test_whole_numbers_that_half_precision_cannot_hold():
+    def embed(timesteps):
+        return (timesteps.float()[:, None] * torch.linspace(0.1, 1, 32)).sin().to(timesteps.dtype)
+
+    model = nn.Sequential(Function(embed), nn.Linear(32, 32))
+    assert compare_outputs(model, copy.deepcopy(model).bfloat16(), torch.arange(901.0, 999, 6)).same
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_equal_gradients_by_other_means():
+    layer = nn.Linear(32, 32)
+    model = nn.Sequential(nn.ReLU(), layer)
+    assert compare_outputs(model, nn.Sequential(nn.ReLU(inplace=True), layer), X, gradients=True).same
+    assert compare_outputs(layer, nn.utils.weight_norm(copy.deepcopy(layer)), X, gradients=True).same
+
+
+def test_a_wrong_backward_pass_behind_the_second_output():
+    layer = nn.Linear(32, 32)
+    right, wrong = (Function(lambda y, f=f: (y.sin(), f(y).cos()), layer) for f in (torch.clone, HalvedGradient.apply))
+    assert compare_outputs(right, wrong, X).same
+    assert not compare_outputs(right, wrong, X, gradients=True).same
+
+
+def test_a_module_is_not_blamed_for_its_input():
+    class WithoutResidual(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.attend, self.up, self.down = layer.self_attn, layer.linear1, layer.linear2
+            self.first, self.second = layer.norm1, layer.norm2
+
+        def forward(self, x):
+            return self.second(self.down(self.up(self.first(x + self.attend(x, x, x)[0])).relu()))
+
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    port = WithoutResidual(layer)
+    assert (compare_outputs(layer, port, X).module, compare_outputs(port, layer, X).module) == ("", "")
+
+
+def test_an_embedding_is_not_blamed_for_its_indices():
+    config = transformers.T5Config(vocab_size=256, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4)
+    model = transformers.T5EncoderModel(config)
+    port = copy.deepcopy(model)
+    port.encoder.block[0].layer[0].SelfAttention.relative_attention_max_distance = 16
+    diff = compare_outputs(model, port, IDS)
+    assert diff.module == "encoder.block.0.layer.0.SelfAttention"
+    assert "relative_attention_max_distance is 128" in str(diff)
+
+
+def test_one_wrong_element_is_no_permutation():
+    layer = nn.Linear(32, 200)
+    for value in (5, -1e9, torch.inf):
+        port = Function(
+            lambda y, value=value: y.index_put(tuple(torch.tensor([[0], [1], [7]])), y.new_tensor(value)), layer
+        )
+        diff = compare_outputs(layer, port, X[:1, :4])
+        assert (diff.same, "permutation" in str(diff)) == (False, False)
+
+
+def test_no_verdict_rests_on_nan_or_on_noise():
+    with pytest.raises(ValueError, match="nothing but NaN"):
+        compare_outputs(nn.Linear(32, 32), nn.Linear(32, 32), X * torch.nan)
+    chaotic = nn.Sequential(nn.Linear(32, 32), Function(lambda y: (300 * y).sin()), Function(lambda y: y + 100))
+    diff = compare_outputs(chaotic, copy.deepcopy(chaotic).bfloat16(), X)
+    assert "rounding alone moves the output of 1" in diff.notes[0]

@@ -1,5 +1,6 @@
 """Telling the module that makes a difference from those that inherit it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -43,10 +44,6 @@ def changed_in_passing(
 
     `return self.o(x)` makes no tensor of its own to set against `return self.o(x) * 2`, so one is made up here.
     """
-
-    def at(one: Activation, index: int, other: Activation) -> Pair:
-        return pair_of(replace(one, module=one.senders[index], places=one.places[index:]), other)
-
     for one in [*sorted(culprit.first.parents, key=lambda parent: parent.index), culprit.first]:
         if one not in pairs or pairs[one].ratio > DIFFERS or pairs[one].features is not None:
             continue
@@ -54,11 +51,33 @@ def changed_in_passing(
         for index, place in enumerate(one.places):
             other = theirs.get(place)
             is_suspect = other is culprit.second if one is culprit.first else other in suspects
-            if other and is_suspect and (pair := at(one, index, other)).ratio > DIFFERS:
+            if other and is_suspect and (pair := _at(one, index, other)).ratio > DIFFERS:
                 return pair
         if one is culprit.first:  # an output that the second model computes too, but does not return there
-            return at(one, -1, culprit.second)
+            return _at(one, -1, culprit.second)
     return None
+
+
+def inherited(culprit: Pair, pairs: Mapping[Activation, Pair]) -> Pair | None:
+    """The inputs of the two modules that made `culprit`, if they differ already, though nothing had paired them."""
+    if culprit.features is not None or not len(culprit.first.parents) == len(culprit.second.parents) == 1:
+        return None
+    [one], [other] = culprit.first.parents, culprit.second.parents
+    index, other_index = _place_as_input(one, culprit.first), _place_as_input(other, culprit.second)
+    if index is None or other_index is None:
+        return None
+    is_right = one in pairs and pairs[one].ratio <= DIFFERS  # then the fault is in handing it to this module
+    pair = _at(one, index, other) if is_right else pair_of(one, other)
+    return pair if DIFFERS < pair.ratio < math.inf else None
+
+
+def _place_as_input(parent: Activation, child: Activation) -> int | None:
+    return next((index for index, place in enumerate(parent.places) if place[:2] == (child.module, "input")), None)
+
+
+def _at(one: Activation, index: int, other: Activation) -> Pair:
+    """As if `one` were made at its place of this index, by the module that passed it there."""
+    return pair_of(replace(one, module=one.senders[index], places=one.places[index:]), other)
 
 
 GradientPair = Difference[Gradient]

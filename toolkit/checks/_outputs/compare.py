@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from toolkit._base.imports import is_module
@@ -11,7 +12,7 @@ from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
 from toolkit.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Mapping
 
     from torch.nn import Module
 
@@ -43,32 +44,31 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
 
     Raises:
         TypeError: A model is no module, or returns no tensor.
+        ValueError: Both models return nothing but NaN.
         UnsupportedModelError: A model's weights are sharded, offloaded or on the meta device.
     """
     from toolkit.checks._outputs import blame, symptoms
-    from toolkit.checks._outputs.pairing import by_place, pair_activations, pair_outputs
-    from toolkit.checks._outputs.recording import measure_rounding, record
+    from toolkit.checks._outputs.pairing import by_place, pair_activations
+    from toolkit.checks._outputs.recording import measure_rounding
 
     epsilon = max(_checked_epsilon(first, "first"), _checked_epsilon(second, "second"))
-    ours = record(first, inputs, gradients, ([], epsilon))
-    theirs = record(second, inputs, gradients, (ours.choices, epsilon))
-    for side, recording in {"first": ours, "second": theirs}.items():
-        if not recording.outputs:
-            raise TypeError(f"{side} returns no tensor; expected one, or a tuple, mapping or dataclass that has some")
-    outputs = pair_outputs(ours, theirs)
+    ours, theirs, outputs = _record_both(first, second, inputs, epsilon)
+    if gradients:  # only now is it known which outputs both models have
+        ours, theirs, outputs = _record_both(first, second, inputs, epsilon, _roots(theirs, outputs))
     # The coarser model's rounding settles nearly every case, and saves a pass.
     for recording, model in sorted([(ours, first), (theirs, second)], key=lambda side: -side[0].epsilon):
-        measure_rounding(recording, model, inputs, gradients, epsilon)
+        measure_rounding(recording, model, inputs, epsilon)
         if not gradients and not blame.is_borderline(outputs.values()):
             break
     inner = pair_activations(ours, theirs)
     pairs = inner | {pair.first: pair for pair in outputs.values()}
     culprit = blame.first_difference(outputs.values(), pairs)
-    if culprit and (changed := blame.changed_in_passing(culprit, inner, by_place(ours, theirs))):
+    changed = culprit and blame.changed_in_passing(culprit, inner, by_place(ours, theirs))
+    if culprit and (changed := changed or blame.inherited(culprit, inner)):
         pairs |= {culprit.first: inner.get(culprit.first, culprit), changed.first: changed}
         culprit = changed
     rows = [_row(pair, culprit) for pair in sorted(pairs.values(), key=lambda pair: pair.first.index)]
-    notes = list(_unchecked(ours, theirs, outputs))
+    notes = [*_unchecked(ours, theirs, outputs), *([] if culprit else _blind_spot(rows))]
     module = None
     looks: list[str] = []
     if culprit is not None:
@@ -91,6 +91,32 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
                 looks.append(f"no gradient arrives in the {'second' if sketch else 'first'} model")
     output_rows = tuple(_row(pair, None, key or "result") for key, pair in outputs.items())
     return OutputDiff(module, tuple(looks), output_rows, tuple(rows), tuple(notes))
+
+
+def _record_both(
+    first: Module, second: Module, inputs: object, epsilon: float, roots: Mapping[str, str] = MappingProxyType({})
+) -> tuple[Recording, Recording, dict[str, Pair]]:
+    from toolkit.checks._outputs.pairing import pair_outputs
+    from toolkit.checks._outputs.recording import record
+
+    ours = record(first, inputs, ([], epsilon), list(roots))
+    theirs = record(second, inputs, (ours.choices, epsilon), list(roots.values()))
+    for side, recording in {"first": ours, "second": theirs}.items():
+        if not recording.outputs:
+            raise TypeError(
+                f"{side} returns no tensor, or only empty ones; expected one, alone or in a tuple, mapping or dataclass"
+            )
+    outputs = pair_outputs(ours, theirs)
+    if all(pair.first.sketch.is_all_nan and pair.second.sketch.is_all_nan for pair in outputs.values()):
+        raise ValueError("both models return nothing but NaN; toolkit.params.find_nonfinite shows where it is made")
+    return ours, theirs, outputs
+
+
+def _roots(theirs: Recording, outputs: dict[str, Pair]) -> dict[str, str]:
+    """Each output's name in the first model and in the second. A loss counts only if there is nothing larger."""
+    names = {output: key for key, output in theirs.outputs.items()}
+    larger = {key: pair for key, pair in outputs.items() if pair.first.sketch.sample.size > 1 and pair.first.rounding}
+    return {key: names[pair.second] for key, pair in (larger or outputs).items()}
 
 
 def _checked_epsilon(model: Module, side: str) -> float:
@@ -138,8 +164,12 @@ def _unchecked(ours: Recording, theirs: Recording, outputs: dict[str, Pair]) -> 
     for key, pair in outputs.items():
         if not (pair.first.sketch.is_finite or pair.second.sketch.is_finite):
             yield f"both models have NaN in {key or 'their result'}"
-        elif pair.rounding > 0.1:
-            yield f"rounding alone moves {key or 'the result'} by {pair.rounding:.0%}, and can hide a bug. Try float32"
+
+
+def _blind_spot(rows: list[OutputRow]) -> Iterator[str]:
+    if worst := max((row for row in rows if row.rounding > 0.1), key=lambda row: row.rounding, default=None):
+        place = f"the {worst.tensor} of {worst.module or 'the model'}"
+        yield f"rounding alone moves {place} by {worst.rounding:.0%}, and can hide a bug. Try float32"
 
 
 def _unchecked_gradients(ours: Recording, compared: list[GradientPair]) -> Iterator[str]:

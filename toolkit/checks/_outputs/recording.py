@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,7 +31,7 @@ from toolkit._backends.torch.dispatch import (
 )
 from toolkit._backends.torch.nn import storage_id
 from toolkit._tracing.isolation.sandbox import Sandbox
-from toolkit.checks._outputs.rounding import Jitter, epsilon_of, is_rounded, with_ties_broken_as
+from toolkit.checks._outputs.rounding import Jitter, epsilon_of, is_rounded, representable, with_ties_broken_as
 from toolkit.checks._outputs.sketch import Sketch, sketch_of
 
 Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
@@ -64,6 +64,7 @@ class Activation:
 
 @dataclass
 class Recording:
+    roots: Sequence[str]  # the outputs from which the backward pass starts
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
@@ -71,14 +72,17 @@ class Recording:
     epsilon: float = 0.0  # of its coarsest weight or operator
 
 
-def record(model: Module, inputs: object, gradients: bool, ties: tuple[list[Tensor], float]) -> Recording:
-    """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them."""
-    return _Recorder(model, gradients, ties, None).run_on(inputs)
+def record(model: Module, inputs: object, ties: tuple[list[Tensor], float], roots: Sequence[str] = ()) -> Recording:
+    """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them.
+
+    With `roots`, a backward pass starts from the outputs of those names.
+    """
+    return _Recorder(model, roots, ties, None).run_on(inputs)
 
 
-def measure_rounding(recording: Recording, model: Module, inputs: object, gradients: bool, epsilon: float) -> None:
+def measure_rounding(recording: Recording, model: Module, inputs: object, epsilon: float) -> None:
     """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
-    again = _Recorder(model, gradients, (recording.choices, epsilon), Jitter()).run_on(inputs)
+    again = _Recorder(model, recording.roots, (recording.choices, epsilon), Jitter()).run_on(inputs)
     twins = {place: activation for activation in again.activations for place in activation.places}
     for activation in recording.activations:
         twin = twins.get(activation.places[0])
@@ -93,11 +97,13 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, gradie
 
 
 class _Recorder(Sandbox):
-    def __init__(self, model: Module, gradients: bool, ties: tuple[list[Tensor], float], jitter: Jitter | None) -> None:
+    def __init__(
+        self, model: Module, roots: Sequence[str], ties: tuple[list[Tensor], float], jitter: Jitter | None
+    ) -> None:
         super().__init__(lone_draw=None)
-        self._model, self._gradients, self._jitter = model, gradients, jitter
+        self._model, self._gradients, self._jitter = model, bool(roots), jitter
         self._earlier_choices, self._tie_epsilon = iter(ties[0]), ties[1]
-        self._recording = Recording()
+        self._recording = Recording(roots)
         self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
         self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
         self._calls: list[tuple[str, list[Gradient]]] = []  # the modules that are running
@@ -136,12 +142,10 @@ class _Recorder(Sandbox):
                 for key, leaf in leaves.items():
                     if key not in outputs and leaf is not None:
                         self._note_other_output(key, leaf, names[model], latest)
-            roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
-            if self._gradients and roots:
-                # A fixed random direction in the main output, and not a loss that only one model may return.
-                root = next((tensor for tensor in roots if tensor.numel() > 1), roots[0])
-                direction = torch.randn(root.numel(), generator=torch.Generator().manual_seed(0), device="cpu")
-                self.backward([(root * direction.to(root).view(root.shape)).sum()])
+            roots = [outputs[key] for key in self._recording.roots if key in outputs]
+            terms = [_along_a_direction(root, seed) for seed, root in enumerate(roots) if root.requires_grad]
+            if terms:
+                self.backward(terms)
 
     def _note_other_output(self, key: str, value: object, module: str, latest: frozenset[Activation]) -> None:
         """Floats outside a tensor have no known origin, so they get the model's precision and its `latest` tensors."""
@@ -163,7 +167,8 @@ class _Recorder(Sandbox):
         like = next((weight for weight in weights if weight.is_floating_point() and weight.element_size() > 1), tensor)
         if not tensor.is_floating_point():
             return tensor.to(like.device, copy=True)
-        fed = self._disturbed(tensor.detach().to(like, copy=True))
+        values = tensor.detach() if is_rounded(tensor) else representable(tensor.detach(), self._tie_epsilon)
+        fed = self._disturbed(values.to(like, copy=True))
         return fed.requires_grad_(self._gradients and is_rounded(fed)).clone()
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -212,11 +217,14 @@ class _Recorder(Sandbox):
         gradients: list[Gradient] = []
 
         def noted(tensor: Tensor) -> Tensor:
-            if not (_is_plain(tensor) and (self._recorded(tensor) or is_rounded(tensor))):
+            # Ports write their masks and positions in many ways, but a lookup shows which indices count.
+            is_index = isinstance(module, torch.nn.Embedding) and bool(self._calls)
+            if not (_is_plain(tensor) and (is_index or self._recorded(tensor) or is_rounded(tensor))):
                 return tensor
             sketch = self._note(tensor, caller, name, "input").sketch
-            if tensor.requires_grad and not getattr(module, "inplace", False):
-                tensor = tensor.view_as(tensor)  # whose gradient is only what this module passes back
+            if tensor.requires_grad and not (self._calls and getattr(module, "inplace", False)):
+                # A view's gradient is only what this module passes back, but its hook is lost if it is written to.
+                tensor = tensor.view_as(tensor) if self._calls else tensor
                 gradients.append(self._watch(tensor, Gradient(name, (name, "input"), sketch, is_leaf=not self._calls)))
             return tensor
 
@@ -281,6 +289,8 @@ class _Recorder(Sandbox):
         for label, parameter in module.named_parameters():
             if parameter.requires_grad and _is_plain(parameter) and id(parameter) not in self._watched:
                 self._watched.add(id(parameter))
+                if isinstance(vars(module).get(label.rpartition("_")[0]), Tensor):
+                    continue  # `weight_v` or `weight_orig` may equal the weight that is made from it, and is not that
                 gradient = Gradient(name, (name, label), sketch_of(parameter), is_leaf=True)
                 if parameter.ndim == 1:  # kernels add up a bias's gradient row by row, in its own dtype
                     gradient.rounding = epsilon_of("", parameter) * math.sqrt(output.sketch.layout[0]) / 2
@@ -294,6 +304,12 @@ class _Recorder(Sandbox):
 
         tensor.register_hook(arrive)
         return gradient
+
+
+def _along_a_direction(tensor: Tensor, seed: int) -> Tensor:
+    """A number whose gradient is a fixed random direction."""
+    direction = torch.randn(tensor.numel(), generator=torch.Generator().manual_seed(seed), device="cpu")
+    return (tensor * direction.to(tensor).view(tensor.shape)).sum()
 
 
 def _is_plain(tensor: Tensor) -> bool:

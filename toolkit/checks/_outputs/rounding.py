@@ -54,6 +54,13 @@ def is_rounded(tensor: Tensor) -> bool:
     return any(not torch.equal(part, part.round()) for part in (last_row, values))
 
 
+def representable(whole_numbers: Tensor, epsilon: float) -> Tensor:
+    """As the model with this epsilon gets them, so that both see the same: bfloat16 has no timestep 981."""
+    dtype = {torch.finfo(half).eps: half for half in (torch.bfloat16, torch.float16)}.get(epsilon, whole_numbers.dtype)
+    cast = whole_numbers.to(dtype).to(whole_numbers.dtype)
+    return torch.where(cast.isfinite(), cast, whole_numbers)
+
+
 def epsilon_of(operator: str, result: Tensor) -> float:
     """The precision in which an operator worked. On a GPU, float32 may mean TF32, as it does for convolutions."""
     if result.dtype is torch.float32 and result.is_cuda:

@@ -20,6 +20,7 @@ Array = NDArray[np.floating]
 _MOST_ROWS = 4096  # beyond this, rows are added together
 _SAMPLE_ROWS, _SAMPLE_WIDTH = 16, 2**15
 _MATCHED_FEATURES = 64
+_NAN_CODE = 7
 HUGE = 100.0  # the smallest mask in common use is Swin's -100
 
 
@@ -32,6 +33,10 @@ class Sketch:
     sample: Array
     is_finite: bool
     rest: "Sketch | None"  # with zeros in place of the huge values, if there are any
+
+    @property
+    def is_all_nan(self) -> bool:
+        return not self.is_finite and bool((self.sample == _NAN_CODE).all()) and not np.ptp(self.squares)
 
     @functools.cached_property
     def weights(self) -> Array:
@@ -63,7 +68,7 @@ def sketch_of(tensor: Tensor) -> Sketch:
     largest = torch.finfo(values.dtype).max if values.dtype is torch.float16 else 1e15
     if not highest_norm < largest:  # NaN, infinities and the huge numbers of masks each become a small code
         is_finite = not rows.isnan().any()
-        rows = torch.where(rows.abs() >= largest, 5 * rows.sign(), rows).nan_to_num(7)
+        rows = torch.where(rows.abs() >= largest, 5 * rows.sign(), rows).nan_to_num(_NAN_CODE)
         norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
     directions = _directions(width, min(32, max(4, 256 // len(rows))), rows.device)
     # With `out`, autocast leaves the product in its dtype.

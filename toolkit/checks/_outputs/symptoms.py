@@ -37,7 +37,8 @@ def symptoms_of_values(
     elif len(ours) > 2 and relative_error(ours, theirs - (theirs - ours).mean(0)) < limit:
         yield "a constant offset for each feature, as from a missing or wrong bias"
     elif features is None and error > 0.1:
-        if (found := matched_features(first, second)) and relative_error(*found) < limit:
+        has_same_values = relative_error(np.sort(ours), np.sort(theirs)) < limit
+        if has_same_values and (found := matched_features(first, second)) and relative_error(*found) < limit:
             yield "a permutation: the same features in another order"
         elif _have_equal_norms(first, second, rounding) and not np.allclose(first.squares, second.squares, rtol=0.05):
             yield "a transposition or a permutation: the same values in other places"
