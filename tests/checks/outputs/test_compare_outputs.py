@@ -397,3 +397,27 @@ def test_no_verdict_rests_on_nan_or_on_noise():
     chaotic = nn.Sequential(nn.Linear(32, 32), Function(lambda y: (300 * y).sin()), Function(lambda y: y + 100))
     diff = compare_outputs(chaotic, copy.deepcopy(chaotic).bfloat16(), X)
     assert "rounding alone moves the output of 1" in diff.notes[0]
+
+
+def test_a_whole_attention_is_blamed_though_the_port_ends_it_with_a_projection():
+    attention = nn.MultiheadAttention(32, 1, batch_first=True)
+
+    class Unscaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.out = nn.Linear(32, 32)
+            self.out.load_state_dict(attention.out_proj.state_dict())
+
+        def forward(self, x):
+            parts = F.linear(x, attention.in_proj_weight, attention.in_proj_bias).chunk(3, -1)
+            return self.out(F.scaled_dot_product_attention(*parts, scale=0.2))
+
+    class Original(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = attention
+
+        def forward(self, x):
+            return self.attention(x, x, x, need_weights=False)[0]
+
+    assert compare_outputs(Original(), Unscaled(), X).module == "attention"

@@ -58,8 +58,11 @@ def changed_in_passing(
     return None
 
 
-def inherited(culprit: Pair, pairs: Mapping[Activation, Pair]) -> Pair | None:
-    """The inputs of the two modules that made `culprit`, if they differ already, though nothing had paired them."""
+def inherited(culprit: Pair, pairs: Mapping[Activation, Pair], are_alike: bool) -> Pair | None:
+    """The inputs of the two modules that made `culprit`, if they differ already, though nothing had paired them.
+
+    Modules that are not alike may start at different places, as a whole attention and its last projection do.
+    """
     if culprit.features is not None or not len(culprit.first.parents) == len(culprit.second.parents) == 1:
         return None
     [one], [other] = culprit.first.parents, culprit.second.parents
@@ -68,7 +71,7 @@ def inherited(culprit: Pair, pairs: Mapping[Activation, Pair]) -> Pair | None:
         return None
     is_right = one in pairs and pairs[one].ratio <= DIFFERS  # then the fault is in handing it to this module
     pair = _at(one, index, other) if is_right else pair_of(one, other)
-    return pair if DIFFERS < pair.ratio < math.inf else None
+    return pair if (are_alike or not is_right) and DIFFERS < pair.ratio < math.inf else None
 
 
 def _place_as_input(parent: Activation, child: Activation) -> int | None:

@@ -63,10 +63,12 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
     inner = pair_activations(ours, theirs)
     pairs = inner | {pair.first: pair for pair in outputs.values()}
     culprit = blame.first_difference(outputs.values(), pairs)
-    changed = culprit and blame.changed_in_passing(culprit, inner, by_place(ours, theirs))
-    if culprit and (changed := changed or blame.inherited(culprit, inner)):
-        pairs |= {culprit.first: inner.get(culprit.first, culprit), changed.first: changed}
-        culprit = changed
+    if culprit is not None:
+        are_alike = _sizes(first, culprit.first.module) == _sizes(second, culprit.second.module)
+        changed = blame.changed_in_passing(culprit, inner, by_place(ours, theirs))
+        if earlier := changed or blame.inherited(culprit, inner, are_alike):
+            pairs |= {culprit.first: inner.get(culprit.first, culprit), earlier.first: earlier}
+            culprit = earlier
     rows = [_row(pair, culprit) for pair in sorted(pairs.values(), key=lambda pair: pair.first.index)]
     notes = [*_unchecked(ours, theirs, outputs), *([] if culprit else _blind_spot(rows))]
     module = None
@@ -117,6 +119,10 @@ def _roots(theirs: Recording, outputs: dict[str, Pair]) -> dict[str, str]:
     names = {output: key for key, output in theirs.outputs.items()}
     larger = {key: pair for key, pair in outputs.items() if pair.first.sketch.sample.size > 1 and pair.first.rounding}
     return {key: names[pair.second] for key, pair in (larger or outputs).items()}
+
+
+def _sizes(model: Module, name: str) -> list[int]:
+    return sorted(parameter.numel() for parameter in model.get_submodule(name).parameters())
 
 
 def _checked_epsilon(model: Module, side: str) -> float:
