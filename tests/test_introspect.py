@@ -284,3 +284,15 @@ print(*(name for name in sys.modules if name.startswith("transformers.models.") 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "transformers.models.bert.modeling_bert" in loaded
     assert len(loaded) < 10
+
+
+def test_init_config_has_what_was_passed():
+    @dataclasses.dataclass
+    class Net(metaclass=InitTrackerMeta):
+        widths: list
+        names: list = dataclasses.field(default_factory=list)
+
+        def __post_init__(self):
+            self.widths.pop()
+
+    assert Net([64, 32, 10]).init_config == {"widths": [64, 32, 10], "init_class": "Net"}

@@ -137,7 +137,9 @@ def get_logger(name: str | None = None) -> _RankLogger:
     methods = vars(logger)
     for word, level in {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}.items():
         methods[f"{word}_rank0"] = functools.partial(_log_on_rank0, logger, level, None)
-        methods[f"{word}_once"] = functools.partial(_log_on_rank0, logger, level, set())
+        seen: set[tuple[str, ...]] = set()
+        once = methods[f"{word}_once"] = functools.partial(_log_on_rank0, logger, level, seen)
+        vars(once)["cache_clear"] = seen.clear  # as transformers' has, which tests call
     methods["warning_rank0_once"] = methods["warning_once"]
     if logger is not logging.root:
         # A level and a handler of our own would outrank and double those that the user sets up later.

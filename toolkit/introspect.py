@@ -1,6 +1,7 @@
 """Looking at calls, constructors and model classes. The names and calling conventions are those of PaddleNLP."""
 
 import abc
+import copy
 import functools
 import inspect
 import sys
@@ -102,7 +103,8 @@ class InitTrackerMeta(abc.ABCMeta):
         if cls not in type(self).__mro__:  # Python's own rule for a __new__ that returns something else
             return self
         init_func = type(self).__init__
-        config = _init_config(types.MethodType(init_func, self), args, kwargs) | {"init_class": type(self).__name__}
+        config = _as_passed(_init_config(types.MethodType(init_func, self), args, kwargs))
+        config["init_class"] = type(self).__name__
         _run_hook(type(self), self, "_pre_init", (init_func, *args), kwargs)
         init_func(self, *args, **kwargs)
         object.__setattr__(self, "init_config", config)  # a frozen dataclass refuses a plain assignment
@@ -156,6 +158,12 @@ def _init_config(init: Callable[..., object], args: tuple[object, ...], kwargs: 
     config: dict[str, object] = {"init_args": bound.args[:unnamed]} if unnamed else {}
     config.update(zip(names[unnamed:], bound.args[unnamed:], strict=True))
     return config | bound.kwargs
+
+
+def _as_passed(config: dict[str, object]) -> dict[str, object]:
+    """`__init__` may change a list that it is given. A dataclass has a placeholder for a `default_factory`."""
+    kept = {name: value for name, value in config.items() if type(value).__name__ != "_HAS_DEFAULT_FACTORY_CLASS"}
+    return {name: copy.copy(value) if type(value) in (list, dict, set) else value for name, value in kept.items()}
 
 
 def adapt_stale_fwd_patch(self: object, name: str, value: object) -> object:

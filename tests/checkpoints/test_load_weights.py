@@ -232,3 +232,15 @@ def test_a_file_of_numpy_arrays(tmp_path):
     torch.save({name: tensor.numpy() for name, tensor in trained.state_dict().items()}, tmp_path / "arrays.pt")
     load_weights(model, tmp_path / "arrays.pt")
     same(model, trained)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no 4-bit floats")
+def test_packed_4_bit_floats(tmp_path):
+    from safetensors.torch import save_file
+
+    codes = torch.arange(8, dtype=torch.uint8).reshape(2, 4)
+    save_file({"weight": codes.view(torch.float4_e2m1fn_x2)}, tmp_path / "model.safetensors")
+    model = torch.nn.Module()
+    model.register_buffer("weight", torch.zeros_like(codes).view(torch.float4_e2m1fn_x2))
+    load_weights(model, tmp_path / "model.safetensors")
+    assert torch.equal(model.weight.view(torch.uint8), codes)

@@ -62,6 +62,12 @@ def test_preferences(max_length, expected):
     assert kinds(trl_trainer("DPO", rows, {"ref_model": runs.llama()}, max_length=max_length), "stop-token") == expected
 
 
+def test_templated_answers_that_are_all_cut_at_the_same_word():
+    answer = text(30, 30)
+    rows = [{"prompt": text(4, 4), "completion": answer} for _ in range(24)]
+    assert kinds(trl_trainer("SFT", rows, max_length=16)) == ["truncation"]
+
+
 def test_grpo_calls_no_reward_function():
     calls = []
 

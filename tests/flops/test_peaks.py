@@ -153,7 +153,8 @@ def test_memory_is_what_torch_reports(name, gibibytes):
 
 
 @pytest.mark.parametrize(
-    "name", ["A100", "V100", "RTX 4090 48GB", "RTX 4060 Ti", "3080 20G", "NVIDIA A10-4Q", "NVIDIA Z1", "cpu"]
+    "name",
+    ["A100", "V100", "RTX 4090 48GB", "RTX 4060 Ti", "3080 20G", "RTX 4090 Max-Q", "NVIDIA A10-4Q", "NVIDIA Z1", "cpu"],
 )
 def test_memory_is_not_guessed(name):
     assert capacity_of(name) is None
@@ -177,6 +178,12 @@ def test_no_row_is_hidden_by_an_earlier_one():
 def test_a_card_of_several_sizes_asks_for_one():
     with pytest.raises(ValueError, match="add 8GB or 16GB to its name"):
         find_device("RTX 4060 Ti", None)
+
+
+@pytest.mark.parametrize("name", ["2x RTX 3090", "8 x H100", "H100 x8", "4090*4"])
+def test_a_count_in_the_name_is_not_dropped(name):
+    with pytest.raises(ValueError, match="their number as devices="):
+        find_device(name, None)
 
 
 def test_a_torch_device_is_looked_up_by_its_name():

@@ -318,3 +318,9 @@ def test_a_rename_may_swap_or_shift_names():
     for shift in ({"0": "1", "1": "0"}, {"0": "1", "1": "2"}):
         after = {f"layers.{shift[str(index)]}.weight": torch.tensor(float(index)) for index in range(2)}
         assert compare_parameters(before, after, rename=shift).same
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no 4-bit floats")
+def test_packed_4_bit_floats():
+    before, after = ({"w": torch.full((4,), code, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)} for code in (1, 2))
+    assert compare_parameters(before, after).changed == ("w",)

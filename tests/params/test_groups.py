@@ -114,6 +114,8 @@ def test_the_narrower_pattern_sets_the_rate(order):
     assert [found[name][1] for name, _ in model.named_parameters()] == [1, 3, 9, 2, 9, 2]
     freeze(model, "[1-2]")
     assert settings(model, lr=rates) == {"0.weight": (0.1, 1), "0.bias": (0, 3)}
+    with pytest.warns(UserWarning, match="all that it matches is frozen"):
+        settings(model, lr={"1": 0.5})
 
 
 def test_it_resumes_what_trainer_saved(tmp_path):
@@ -143,3 +145,19 @@ def test_it_resumes_what_trainer_saved(tmp_path):
 def test_bad_input(model, options, error, words):
     with pytest.raises(error, match=words):
         settings(model, **options)
+
+
+def test_the_order_of_the_rates_does_not_change_that_of_the_groups():
+    model, rates = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), [("1", 0.1), ("0", 0.001)]
+    first, second = (list(settings(model, lr=dict(order(rates))).items()) for order in (list, reversed))
+    assert first == second
+
+
+def test_a_row_is_a_vector_and_a_cosine_classifier_is_no_norm():
+    model = nn.ModuleDict({"a": holding(mask_token=(1, 8), gain=(8, 1)), "head": holding(eps=1e-7, weight=(100, 512))})
+    assert decayed(model) == {"head.weight"}
+
+
+def test_a_range_of_layers_is_not_read_as_a_shell_would():
+    with pytest.raises(ValueError, match="would match one character"):
+        settings(tiny_llama(), lr={"*layers.[0-11]*": 0.1})

@@ -12,6 +12,7 @@ from toolkit._devices.names import capacity_of, card_named
 CONTEXT = 2 * 2**30  # the driver's context and kernels, cuBLAS's workspaces, and the slack of even a small run
 SLACK = 0.10  # the share of the peak that the caching allocator loses between its blocks
 
+_COUNT = re.compile(r"^\d{1,3} ?[x\u00d7*]|(?<![rg]t)[x\u00d7*] ?\d{1,2}$", re.IGNORECASE)  # "2x RTX 3090", "H100 x8"
 _TPU = re.compile(r"tpu|trillium|^v\d[ep]?\b", re.IGNORECASE)
 
 
@@ -38,6 +39,8 @@ def find_device(device: object, capacity: object) -> Device:
         return _local_gpu(name.lower(), index, size)
     if device_type in ("mps", "xpu", "xla", "meta") or _TPU.search(name):
         raise ValueError(f"device is {name!r}, whose kernels are not modelled; expected 'cuda', 'cpu' or a GPU's name")
+    if _COUNT.search(name):
+        raise ValueError(f"device is {name!r}; expected the name of one card. Give their number as devices=")
     size = size or capacity_of(name)
     if size is None and (card := card_named(name)) and len(card.sizes) > 1:
         sizes = " or ".join(f"{mebibytes // 1024}GB" for mebibytes in card.sizes)
@@ -45,7 +48,7 @@ def find_device(device: object, capacity: object) -> Device:
     if size is None:
         raise ValueError(
             f"the memory of {name!r} is not on record; expected 'cuda', 'cpu' or a name such as 'RTX 4090', 'H100' or "
-            "'A100 80GB'. For any other, give its capacity too"
+            "'A100 80GB'. For any other card, name the most similar of those on record, and give your own capacity"
         )
     return Device(name, size)
 

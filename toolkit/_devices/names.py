@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from toolkit._devices.table import CARDS, Card
 
-_EDITIONS = {"ti", "super"}  # a key must have the same ones as the name
+_EDITIONS = {"ti", "super", "max"}  # a key must have the same ones as the name
 _OTHER_DEVICES = {"mig", "grid", "d", "laptop", "mobile", "xeon"}  # a slice of the card, or a slower relative
 # A virtual GPU is named for its card, its gigabytes and a letter for its licence: "A10-4Q", "H100XM-1-10C".
 _VIRTUAL_GPU = re.compile(r"\d+[abcq]")

@@ -27,6 +27,7 @@ def cached_file(
     proxies: Mapping[str, str] | None = None,
     resume_download: bool | None = None,
     use_auth_token: str | bool | None = None,
+    trust_remote_code: bool | None = None,
     _commit_hash: str | None = None,
     _raise_exceptions_for_missing_entries: bool = True,
     _raise_exceptions_for_connection_errors: bool = True,
@@ -54,6 +55,7 @@ def cached_file(
         proxies: Refused unless it is empty. Set `HTTPS_PROXY` instead.
         resume_download: Downloads always resume, so False draws a warning.
         use_auth_token: transformers' old name for `token`.
+        trust_remote_code: Has no effect, as in transformers' `cached_file`: no code is run.
         _commit_hash: The commit to read, in place of `revision`.
         _raise_exceptions_for_missing_entries: With False, a missing file gives None. Offline, so does an uncached one.
         _raise_exceptions_for_connection_errors: With False, an `UnreachableError` gives None.

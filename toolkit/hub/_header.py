@@ -1,7 +1,7 @@
 """What is known of a tensor without loading it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from toolkit._base.results import Result
 
@@ -26,6 +26,14 @@ class TensorHeader(Result):
     nbytes: int
     file: str
     tied_to: str | None = field(default=None, repr=False)
+
+
+def as_torch_stores_it(header: TensorHeader) -> TensorHeader:
+    """torch keeps two 4-bit floats in each element of the last dimension, where safetensors counts each."""
+    if header.dtype != "float4_e2m1fn":
+        return header
+    *leading, last = header.shape
+    return replace(header, dtype="float4_e2m1fn_x2", shape=(*leading, last // 2))
 
 
 def total_bytes(headers: Mapping[str, TensorHeader]) -> int:

@@ -14,7 +14,7 @@ from toolkit.hub._checkpoint import Checkpoint, find_checkpoint, open_source_of
 from toolkit.hub._checkpoint.shards import Shard
 from toolkit.hub._formats import WeightsFile
 from toolkit.hub._formats.base import Target
-from toolkit.hub._header import TensorHeader
+from toolkit.hub._header import TensorHeader, as_torch_stores_it
 from toolkit.hub._paths import StrPath
 from toolkit.hub._sources import Access
 
@@ -118,7 +118,7 @@ class LazyCheckpoint(Mapping[str, Any]):
     """What `open_checkpoint` returns. It holds no file open, and may be read from several threads.
 
     Attributes:
-        headers: The shape and dtype of each tensor, as `read_headers` gives them.
+        headers: The shape and dtype of each tensor, as torch will hold it.
     """
 
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
@@ -128,7 +128,8 @@ class LazyCheckpoint(Mapping[str, Any]):
         self._is_closed = False
         found = checkpoint.inspect(checkpoint.shards, checkpoint.source.cached, self._files.__setitem__)
         self._shard_of = checkpoint.shard_of_each(found)
-        self.headers: Mapping[str, TensorHeader] = checkpoint.merge_headers(found)
+        headers = checkpoint.merge_headers(found)
+        self.headers: Mapping[str, TensorHeader] = {name: as_torch_stores_it(one) for name, one in headers.items()}
 
     def __getitem__(self, name: str) -> Any:
         file, key = self._locate(name)

@@ -395,7 +395,8 @@ def test_no_verdict_rests_on_nan_or_on_noise():
     with pytest.raises(ValueError, match="nothing but NaN"):
         compare_outputs(nn.Linear(32, 32), nn.Linear(32, 32), X * torch.nan)
     chaotic = nn.Sequential(nn.Linear(32, 32), Function(lambda y: (300 * y).sin()), Function(lambda y: y + 100))
-    diff = compare_outputs(chaotic, copy.deepcopy(chaotic).bfloat16(), X)
+    with pytest.warns(UserWarning, match="inconclusive"):
+        diff = compare_outputs(chaotic, copy.deepcopy(chaotic).bfloat16(), X)
     assert "rounding alone moves the output of 1" in diff.notes[0]
 
 
@@ -421,3 +422,9 @@ def test_a_whole_attention_is_blamed_though_the_port_ends_it_with_a_projection()
             return self.attention(x, x, x, need_weights=False)[0]
 
     assert compare_outputs(Original(), Unscaled(), X).module == "attention"
+
+
+def test_a_merge_in_place_is_refused():
+    tuned = peft.get_peft_model(tiny_llama(), peft.LoraConfig(init_lora_weights=False))
+    with pytest.raises(ValueError, match="compared with itself"):
+        compare_outputs(tuned, tuned.merge_and_unload(), IDS)

@@ -75,8 +75,7 @@ def truncation(run: Run) -> Problem | None:
     if _is_running_text(run):
         raise NotCheckedError("the rows are equal blocks of running text")
     cut = _cut_rows(run)
-    is_trainers_limit = cut and len(cut[0].ids) == getattr(getattr(run.given.trainer, "args", None), "max_length", None)
-    if cut and not (is_trainers_limit or _are_answers(run, shared_tokens=1)):
+    if cut and not (len(cut[0].ids) == _trainers_limit(run) or _are_answers(run, shared_tokens=1)):
         raise NotCheckedError("the rows have no prompt or template, so a long text may go on in the next row")
     if len(cut) < max(2, 0.1 * len(run.rows)):
         return None
@@ -153,12 +152,16 @@ def _cut_rows(run: Run) -> list[Row]:
     if unfinished:
         do_others_stop = sum(_stops(run, row) for row in shorter) > len(shorter) / 2
         # If none is shorter, rows that all end alike are of one length by nature, and only lack the stop token.
-        end_alike = not shorter and len({row.ids[-1] for row in unfinished}) <= 2
+        end_alike = not shorter and len({row.ids[-1] for row in unfinished}) <= 2 and longest != _trainers_limit(run)
         return unfinished if (is_pile or do_others_stop) and not end_alike else []
     # A tokenizer may add the stop token after it cuts. Whole answers end in ways of their own, as with a full stop.
     endings = {row.targets[-2] for row in shorter}
     unusual = [row for row in at_limit if len(row.targets) > 1 and row.targets[-2] not in endings]
     return unusual if is_pile and len(lengths) > 3 and len(unusual) > len(at_limit) / 2 else []
+
+
+def _trainers_limit(run: Run) -> int | None:
+    return getattr(getattr(run.given.trainer, "args", None), "max_length", None)
 
 
 def _ends_with(row: Row, ids: set[int]) -> bool:

@@ -6,8 +6,9 @@ import itertools
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from toolkit._base.imports import is_module
+from toolkit._base.imports import is_instance, is_module
 from toolkit._base.text import abridge
+from toolkit._base.warnings import warn_at_caller
 from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
 from toolkit.errors import UnsupportedModelError
 
@@ -44,7 +45,7 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
 
     Raises:
         TypeError: A model is no module, or returns no tensor.
-        ValueError: Both models return nothing but NaN.
+        ValueError: Both models return nothing but NaN, or one is a peft model that holds the other.
         UnsupportedModelError: A model's weights are sharded, offloaded or on the meta device.
     """
     from toolkit.checks._outputs import blame, symptoms
@@ -52,6 +53,7 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
     from toolkit.checks._outputs.recording import measure_rounding
 
     epsilon = max(_checked_epsilon(first, "first"), _checked_epsilon(second, "second"))
+    _check_not_merged_in_place(first, second)
     ours, theirs, outputs = _record_both(first, second, inputs, epsilon)
     if gradients:  # only now is it known which outputs both models have
         ours, theirs, outputs = _record_both(first, second, inputs, epsilon, _roots(theirs, outputs))
@@ -70,7 +72,10 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
             pairs |= {culprit.first: inner.get(culprit.first, culprit), earlier.first: earlier}
             culprit = earlier
     rows = [_row(pair, culprit) for pair in sorted(pairs.values(), key=lambda pair: pair.first.index)]
-    notes = [*_unchecked(ours, theirs, outputs), *([] if culprit else _blind_spot(rows))]
+    notes = list(_unchecked(ours, theirs, outputs))
+    if culprit is None and (blind_spot := _blind_spot(rows)):
+        notes.append(blind_spot)
+        warn_at_caller(f"no difference was found, but the comparison is inconclusive: {blind_spot}")
     module = None
     looks: list[str] = []
     if culprit is not None:
@@ -119,6 +124,15 @@ def _roots(theirs: Recording, outputs: dict[str, Pair]) -> dict[str, str]:
     names = {output: key for key, output in theirs.outputs.items()}
     larger = {key: pair for key, pair in outputs.items() if pair.first.sketch.sample.size > 1 and pair.first.rounding}
     return {key: names[pair.second] for key, pair in (larger or outputs).items()}
+
+
+def _check_not_merged_in_place(first: Module, second: Module) -> None:
+    for outer, inner in (first, second), (second, first):
+        if is_instance(outer, "peft.peft_model", "PeftModel") and any(module is inner for module in outer.modules()):
+            raise ValueError(
+                "one model is part of the other, so it would be compared with itself. peft's merge_and_unload() and "
+                "unload() work in place: load the adapter again, and merge copy.deepcopy(model)"
+            )
 
 
 def _sizes(model: Module, name: str) -> list[int]:
@@ -172,10 +186,12 @@ def _unchecked(ours: Recording, theirs: Recording, outputs: dict[str, Pair]) -> 
             yield f"both models have NaN in {key or 'their result'}"
 
 
-def _blind_spot(rows: list[OutputRow]) -> Iterator[str]:
-    if worst := max((row for row in rows if row.rounding > 0.1), key=lambda row: row.rounding, default=None):
-        place = f"the {worst.tensor} of {worst.module or 'the model'}"
-        yield f"rounding alone moves {place} by {worst.rounding:.0%}, and can hide a bug. Try float32"
+def _blind_spot(rows: list[OutputRow]) -> str | None:
+    worst = max(rows, key=lambda row: row.rounding)
+    if worst.rounding <= 0.1:
+        return None
+    place = f"the {worst.tensor} of {worst.module or 'the model'}"
+    return f"rounding alone moves {place} by {worst.rounding:.0%}, and can hide a bug. Try float32"
 
 
 def _unchecked_gradients(ours: Recording, compared: list[GradientPair]) -> Iterator[str]:

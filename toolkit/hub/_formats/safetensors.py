@@ -32,7 +32,7 @@ from toolkit.hub._formats.base import (
 )
 from toolkit.hub._formats.collector import collector_paused
 from toolkit.hub._formats.values import Stream, read_tensor
-from toolkit.hub._header import TensorHeader
+from toolkit.hub._header import TensorHeader, as_torch_stores_it
 from toolkit.hub._paths import start_of
 
 if TYPE_CHECKING:
@@ -138,8 +138,8 @@ class SafetensorsFile(WeightsFile):
             return array if is_packed else array.reshape(header.shape)
         if not self._is_validated:
             self._validate_with_safetensors()
-        dtype, shape = _as_torch_stores_it(header)
-        tensor = read_tensor(file, shape, torch_dtype(dtype, self.name), self.name)
+        header = as_torch_stores_it(header)
+        tensor = read_tensor(file, header.shape, torch_dtype(header.dtype, self.name), self.name)
         return tensor if target == tensor.device else tensor.to(target)
 
     @functools.cached_property
@@ -160,14 +160,6 @@ class SafetensorsFile(WeightsFile):
             if start_of(self.path, _LENGTH_BYTES + 1)[-1:] == codecs.BOM_UTF8[:1]:
                 advice = "Its header starts with a byte order mark (BOM)"
             raise CorruptFileError(printable(f"{refusal}. {advice}")) from error
-
-
-def _as_torch_stores_it(header: TensorHeader) -> tuple[str, tuple[int, ...]]:
-    """The dtype and shape. torch keeps two 4-bit floats in each element of the last dimension."""
-    if header.dtype != "float4_e2m1fn":
-        return header.dtype, header.shape
-    *leading, last = header.shape
-    return "float4_e2m1fn_x2", (*leading, last // 2)
 
 
 def parse_headers(read_start: ReadStart, name: str) -> dict[str, TensorHeader]:

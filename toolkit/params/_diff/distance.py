@@ -26,11 +26,18 @@ class _Sums(NamedTuple):
 
 def paired(before: Iterable[Tensor], after: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """The pieces side by side on one device, until the shorter tensor ends."""
-    for old, new in zip(before, after, strict=False):
+    for old, new in zip(map(_computable, before), map(_computable, after), strict=False):
         if old.numel() != new.numel():
             count = min(old.numel(), new.numel())
             old, new = old[:count], new[:count]
         yield old, new.to(old.device)
+
+
+def _computable(piece: Tensor) -> Tensor:
+    """torch has no arithmetic on pairs of 4-bit floats, so they are compared as codes, like other packed weights."""
+    import torch
+
+    return piece.view(torch.uint8) if piece.dtype is getattr(torch, "float4_e2m1fn_x2", None) else piece
 
 
 def are_identical(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:

@@ -25,7 +25,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 _NORM_CLASS = re.compile(r"[Nn]orm(alization)?(\d[dD])?$")
 _EPSILON_KEYS = frozenset({"eps", "epsilon", "variance_epsilon"})
 _NORM_KEYS = frozenset({"weight", "bias", "gamma", "beta", "scale", "shift"})
-_WEIGHT_NORM_GAINS = ("weight_g", "original0")
+_LAYER_WEIGHT = re.compile(r"weight(?!_g$)|kernel|^original1?$")  # `weight_g` and `original0` are weight norm's gains
+_LARGEST_NORM = 2**15  # elements. A cosine classifier has a weight and an epsilon too.
 # The attributes under which a module keeps a bias, as in `bias_k` and `down_proj_bias`, or a gain. `A_log` holds the
 # decay rates of Mamba's state, which its authors mark as exempt. transformers' port has lost the mark.
 _EXEMPT_KEY = re.compile(r"(^|_)bias(es)?(_|$)|^(scale|gamma|A_log)$")
@@ -56,8 +57,8 @@ def _exempt_keys(module: Module, shapes: Shapes) -> list[str]:
     declared = declared_shape(module)
     if declared is None and _is_norm(module, shapes):
         return list(shapes)
-    # With two dimensions, one row or column is as likely a layer with one output or one input.
-    broadcast = [key for key, shape in shapes.items() if len(shape) > 2 or key in _WEIGHT_NORM_GAINS]
+    # A layer's weight with one row or column is still a matrix: the layer has one output or one input.
+    broadcast = [key for key, shape in shapes.items() if len(shape) > 2 or not _LAYER_WEIGHT.search(key)]
     kernel_size = math.prod(declared) if declared else None  # a convolution of one channel looks like a vector
     vectors = [key for key in broadcast if max(shapes[key]) == math.prod(shapes[key]) != kernel_size]
     return [*vectors, *filter(_EXEMPT_KEY.search, shapes), *_biases_of_stacks(shapes)]
@@ -68,8 +69,9 @@ def _is_norm(module: Module, shapes: Shapes) -> bool:
     if own_children(module):
         return False
     has_epsilon = not _EPSILON_KEYS.isdisjoint(vars(module)) and _NORM_KEYS.issuperset(shapes)
+    is_small = all(math.prod(shape) <= _LARGEST_NORM for shape in shapes.values())
     classes = [getattr(module, "original_name", ""), *(kind.__name__ for kind in type(module).__mro__)]  # if scripted
-    return has_epsilon or any(map(_NORM_CLASS.search, classes))
+    return (has_epsilon and is_small) or any(map(_NORM_CLASS.search, classes))
 
 
 def _biases_of_stacks(shapes: Shapes) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from toolkit._backends.torch import dtensor, fsdp
 from toolkit._base.arguments import check_number
+from toolkit._base.warnings import warn_at_caller
 from toolkit._inventory import Inventory, inventory
 from toolkit._names.misfit import folded
 from toolkit.errors import UnsupportedModelError
@@ -39,8 +40,8 @@ def parameter_groups(
             match none take the optimizer's rate.
 
     Returns:
-        The groups that are not empty: first those at the optimizer's rate, and then those of each pattern in `lr`,
-        each time with decay and then without. Within a group, parameters are in the model's order.
+        The groups that are not empty: first those at the optimizer's rate, and then those of each pattern in `lr` in
+        alphabetical order, each time with decay and then without. Within a group, parameters are in the model's order.
 
     Raises:
         TypeError: `model` is not a module, a pattern is not a string, or a rate is not a number.
@@ -84,7 +85,7 @@ def parameter_groups(
     return [
         {"params": members[pattern, is_exempt], "weight_decay": 0.0 if is_exempt else weight_decay}
         | ({} if pattern is None else {"lr": rates[pattern]})
-        for pattern in (None, *rates)
+        for pattern in (None, *sorted(rates))  # a saved optimizer knows its groups only by their order
         for is_exempt in (False, True)
         if (pattern, is_exempt) in members
     ]
@@ -109,8 +110,10 @@ def _narrowest_patterns(
 ) -> dict[int, str]:
     """The pattern that sets the rate of each parameter. The order of the patterns never decides a rate."""
     chosen: dict[int, str] = {}
-    for pattern in sorted(matches, key=lambda pattern: len(matches[pattern])):
+    for pattern in sorted(matches, key=lambda pattern: (len(matches[pattern]), pattern)):
         trained = [position for position in sorted(matches[pattern]) if found.kinds[position].trainable]
+        if not trained:
+            warn_at_caller(f"lr has {pattern!r}, but all that it matches is frozen, and so in no group")
         rivals = {chosen[position] for position in trained if position in chosen}
         for rival in sorted(rivals):
             if rates[rival] != rates[pattern] and not matches[rival] < matches[pattern]:

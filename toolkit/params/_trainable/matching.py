@@ -84,6 +84,12 @@ class NameIndex:
 
     def _wildcard_matches(self, pattern: str) -> list[int]:
         parts = pattern.split(".")
+        for part in parts:
+            if (found := _INDEX_SET.search(part)) and found[0] != part and re.search(r"\d-\d\d", found[0]):
+                raise ValueError(
+                    f"in {pattern!r}, {found[0]} would match one character, as in a shell. "
+                    "For a range of indices, put nothing else between the dots, as in '*.layers.[0-11]'"
+                )
         with_gaps = ".".join(_GAP if _INDEX_SET.fullmatch(part) else part for part in parts)
         expression = fnmatch.translate(f"{with_gaps}.*")
         for index_set in filter(_INDEX_SET.fullmatch, parts):
