@@ -51,7 +51,7 @@ def main():
             "six forward passes": functools.partial(forward_passes, [first, second] * 3, ids),
             "hooks and allclose": functools.partial(hooks_and_allclose, first, second, ids),
         }
-        race(f"SmolLM2-135M, {title}, {length} tokens", contenders, repeat=2, goal=1)
+        race(f"SmolLM2-135M, {title}, {length} tokens", contenders, repeat=3 if length > 200 else 5, goal=1)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import random
 import re
 import statistics
 import time
@@ -22,10 +23,16 @@ def seconds_of(function: Callable[..., object], *args: object) -> float:
 
 
 def median_times(calls: list[Call], repeat: int) -> list[float]:
-    """The median seconds that each call took, over `repeat` interleaved rounds after one to warm up."""
+    """The median seconds that each call took, over `repeat` rounds after one to warm up.
+
+    Each round has another order, since a call leaves the caches and the heap better or worse for the next.
+    """
     gc.collect()
-    rounds = [[seconds_of(call) for call in calls] for _ in range(repeat + 1)]
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+    order, times = random.Random(0), [[] for _ in calls]
+    for _ in range(repeat + 1):
+        for index in order.sample(range(len(calls)), len(calls)):
+            times[index].append(seconds_of(calls[index]))
+    return [statistics.median(each[1:]) for each in times]
 
 
 def peak_memory(call: Call) -> int | None:

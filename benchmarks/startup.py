@@ -8,8 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 import toolkit
-from benchmarks.harness import format_seconds, median_times
+from benchmarks.harness import format_seconds, seconds_of
 from tests.support.api import MODULES
 from toolkit._base.text import Table
 
@@ -40,11 +43,30 @@ def main() -> None:
         rows.append([statement, format_seconds(seconds), f"{ratio:.2f}×", verdict])
     print(Table(["", "time", "against the first", ""], rows, "<>><").text(), end="\n\n")
 
+    time_commands()
+
+
+def time_commands() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text('{"model_type": "mixtral"}')
-        [seconds] = median_times([functools.partial(python, "-m", "toolkit", "flops", folder, "--seq-len", "4096")], 10)
-    print(f"python -m toolkit flops, from start to exit: {format_seconds(seconds)}", end="; ")
-    print(f"goal 300 ms: {'met' if seconds < 0.3 else 'NOT MET'}")
+        config, weights, run = (str(Path(folder, name)) for name in ("mixtral.json", "weights.safetensors", "run"))
+        Path(config).write_text('{"model_type": "mixtral"}')
+        save_file({f"layers.{index}.weight": np.ones((64, 64), np.float32) for index in range(100)}, weights)
+        machine = ["--seq-len", "4k", "--device", "H100", "--devices", "8"]
+        commands = {
+            "flops, a config": (["flops", config, "--seq-len", "4k"], 9),
+            "params, a file of weights": (["params", weights], 9),
+            "verify, that file": (["verify", weights], 9),
+            "latest, no saves": (["latest", run], 9),
+            "diff, that file": (["diff", weights, weights], 3),
+            "params, a config": (["params", config], 3),
+            "memory, the usual recipes": (["memory", config, *machine], 1),
+            "plan": (["plan", config, *machine], 1),
+        }
+        rows = []
+        for name, (arguments, repeat) in commands.items():
+            call = functools.partial(python, "-m", "toolkit", *arguments)
+            rows.append([name, format_seconds(statistics.median(seconds_of(call) for _ in range(repeat)))])
+    print(Table(["command", "from start to exit"], rows, "<>").text())
 
 
 if __name__ == "__main__":

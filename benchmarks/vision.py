@@ -221,7 +221,7 @@ def main() -> None:
         "supervision, smart_position": with_supervision(100, placement=True),
         "torchvision": with_torchvision(100),
     }
-    race("100 labelled boxes on a 1080p array", contenders, repeat=15, goal=1.5)
+    race("100 labelled boxes on a 1080p array", contenders, repeat=39, goal=1.5)
     growth("Labelled boxes", ours, 100, repeat=15)
     race_masks(50)
     race_coco(20)
