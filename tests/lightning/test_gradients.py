@@ -97,6 +97,22 @@ def test_two_optimizers_whose_norms_differ_are_judged_apart():
     assert fit(parts, step, [torch.ones(2)] * 10, manual=True).global_step == 40
 
 
+def test_an_optimizer_that_starts_late_gets_no_warning_and_each_logs_its_own_norm():
+    def step(module, number):
+        module.zero_grad()
+        loss = module.network(torch.ones(2)).sum() * 1000
+        module.manual_backward(loss)
+        norms[number] = nn.utils.get_total_norm([each.grad for each in module.network[number].parameters()]).item()
+        module.optimizers()[number].step()
+        return loss
+
+    torch.manual_seed(0)
+    norms, parts = {}, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    logged = fit(parts, step, [0] * 25 + [1, 0] * 3, manual=True, log_every_n_steps=1).callback_metrics
+    assert {n: logged[f"optimizer_{n}/grad_norm_before_clipping"].item() for n in (0, 1)} == pytest.approx(norms)
+    assert "optimizer_0/grad_norm/network.N.weight" in logged
+
+
 def stopped_under_ddp():
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
     batches = [torch.ones(2), torch.ones(2) / (1 - torch.distributed.get_rank())]

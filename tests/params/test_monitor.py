@@ -2,6 +2,7 @@ import copy
 import functools
 import math
 import pickle
+import random
 import re
 import warnings
 from unittest import mock
@@ -18,6 +19,7 @@ from tests.params.test_nonfinite import SETUPS, Apply, bad_backward, bad_forward
 from tests.support.models import loss_of, tiny_llama
 from toolkit.errors import NonFiniteGradientError, TrainingWarning
 from toolkit.params import GradientMonitor, freeze, gradient_report
+from toolkit.params._health.history import Spikes
 from toolkit.params._health.norms import NormReader
 
 pytestmark = pytest.mark.filterwarnings("error::toolkit.errors.TrainingWarning")
@@ -154,14 +156,13 @@ def clipped_step(model, monitor, *losses):
 
 @pytest.fixture
 def settled():
-    """A model, its optimizer, and a monitor that has run for long enough to take most of its hooks off."""
+    """A model, its optimizer, and a monitor that has watched it for a while."""
     model = tiny_llama(hidden_size=16, intermediate_size=16)
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.param_groups[0]["lr"] = None  # it never steps, which is then not judged
     with GradientMonitor(model, optimizer=optimizer, patience=100) as monitor, warnings.catch_warnings(action="ignore"):
         for _ in range(22):
             clipped_step(model, monitor)
-        assert sum(bool(parameter._post_accumulate_grad_hooks) for parameter in model.parameters()) == 2
         yield model, optimizer, monitor
 
 
@@ -174,14 +175,96 @@ def test_it_follows_a_late_change_of_the_part_that_trains(settled):
 
 
 @pytest.mark.parametrize("after_a_usual_pass", [False, True])
-def test_a_pass_that_reaches_no_hook_hides_no_nan_and_is_seen_from_then_on(settled, after_a_usual_pass):
+def test_a_late_pass_over_one_parameter_counts(settled, after_a_usual_pass):
     model, _, monitor = settled
     usual, weight = [lambda: loss_of(model)] * after_a_usual_pass, model.model.layers[1].mlp.up_proj.weight
+    found, expected = clipped_step(model, monitor, *usual, weight.sum)
+    assert found == expected
     with pytest.raises(NonFiniteGradientError):
         clipped_step(model, monitor, *usual, lambda: weight[0, 0] * math.nan)
-    for _ in range(25):
-        clipped_step(model, monitor)
-    found, expected = clipped_step(model, monitor, *usual, weight.sum)
+
+
+def norm_of(parameters):
+    return math.hypot(*(parameter.grad.norm().item() for parameter in parameters if parameter.grad is not None))
+
+
+COUNTED_EDITS = {
+    "grown": lambda model, one: one.grad.mul_(1000),
+    "replaced": lambda model, one: setattr(one, "grad", one.grad * 1000),
+    "removed": lambda model, one: setattr(one, "grad", None),
+    "repaired": lambda model, one: ((one * 0).sqrt().sum().backward(), one.grad.nan_to_num_()),
+    "all repaired": lambda model, one: (
+        (one * math.inf).sum().backward(),
+        [each.grad.nan_to_num_(posinf=0) for each in model.parameters()],
+    ),
+}
+CLIPPING_EDITS = {
+    "shrunk": lambda model, one: one.grad.mul_(0.1),
+    "masked": lambda model, one: one.grad[0].zero_(),
+    "clipped alone": lambda model, one: nn.utils.clip_grad_norm_(one, 1e-3),
+    "the rest clipped": lambda model, one: nn.utils.clip_grad_norm_(set(model.parameters()) - {one}, 1e-3),
+    "clipped by value": lambda model, one: nn.utils.clip_grad_value_(model.parameters(), 1e-3),
+}
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("scale", [None, 1024.0])
+@pytest.mark.parametrize("edit", COUNTED_EDITS | CLIPPING_EDITS)
+def test_an_edit_counts_unless_it_shrinks_a_gradient(edit, scale, clips):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)))
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale or 1, enabled=bool(scale))
+    monitor = GradientMonitor(model, scaler=scaler)
+    for one in model.parameters():
+        model.zero_grad()
+        scaler.scale(model(torch.randn(3, 4)).square().sum()).backward()
+        unedited = norm_of(model.parameters())
+        (COUNTED_EDITS | CLIPPING_EDITS)[edit](model, one)
+        expected = norm_of(model.parameters()) if edit in COUNTED_EDITS else unedited
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-4)
+        assert monitor.check() == pytest.approx(expected / (scale or 1), rel=1e-4)
+
+
+def test_an_edit_of_every_gradient_hides_no_growth_and_no_nan():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)))
+    monitor = GradientMonitor(model)
+
+    def edit(factor):
+        model(torch.ones(4)).sum().backward()
+        for each in model.parameters():
+            each.grad.mul_(factor if each is model[2].weight else 1)
+
+    edit(1000)
+    assert monitor.check() == pytest.approx(norm_of(model.parameters()), rel=1e-5)
+    edit(math.nan)
+    with pytest.raises(NonFiniteGradientError, match=r": 2\.weight"):
+        monitor.check()
+
+
+@pytest.mark.parametrize("max_norm", [None, 1e3])
+def test_each_optimizer_has_its_own_norm_whichever_is_unscaled(max_norm):
+    model, scaler = small(), torch.amp.GradScaler("cpu", init_scale=1024)
+    first, second = torch.optim.SGD(model[0].parameters()), torch.optim.SGD([model[2].weight])
+    whole = GradientMonitor(model, scaler=scaler)
+    own = GradientMonitor(model, scaler=scaler, optimizer=first, other_optimizers=[second])
+    other = GradientMonitor(model, scaler=scaler, optimizer=second, other_optimizers=[first])
+    second.add_param_group({"params": [model[2].bias]})
+    scaler.scale(model(torch.ones(4))).backward()
+    expected = [norm_of(part.parameters()) / 1024 for part in (model, model[0], model[2])]
+    scaler.unscale_(first)
+    assert [monitor.check(max_norm=max_norm) for monitor in (whole, own, other)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_max_norm_needs_no_hooks_and_may_be_dropped_again():
+    model = small()
+    monitor = GradientMonitor(model)
+    for _ in range(3):
+        model.append(nn.Linear(1, 1))(torch.ones(4)).backward()
+        assert norm_of(model.parameters()) == pytest.approx(monitor.check(max_norm=1e-3), rel=1e-5)
+        assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
+    monitor.check()
+    found, expected = clipped_step(model, monitor, lambda: model(torch.ones(4)))
     assert found == expected
 
 
@@ -359,6 +442,23 @@ def test_a_spike_at_a_fixed_period_is_reported_once_at_most(period, phase):
     assert len(warnings_of(small(), [50 if step % period == phase else 1 for step in range(300)])) <= 1
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_huge_spike_is_reported_wherever_it_falls_among_harmless_ones(seed):
+    generator = random.Random(seed)
+    norms = [generator.lognormvariate(0, 0.8) * (30 if seed % 2 and step % 16 == 0 else 1) for step in range(100)]
+    spikes = Spikes(10)
+    for step, norm in enumerate(norms):
+        if step >= 8:
+            assert copy.deepcopy(spikes).add(1000), step
+        spikes.add(norm)
+
+
+@pytest.mark.parametrize("first", [3, 20, 1000])
+def test_a_large_norm_in_the_first_step_excuses_no_spike_of_another_size(first):
+    (message,) = warnings_of(small(), [first] + [1] * 30 + [100])
+    assert message.startswith("at step 32")
+
+
 def test_a_growing_loss_scale_is_no_spike():
     scaler = torch.amp.GradScaler("cpu", init_scale=1, growth_factor=64, growth_interval=10)
     assert warnings_of(small(), [1] * 30, scaler=scaler) == []
@@ -425,7 +525,12 @@ def test_it_adds_no_graph_break_or_recompilation():
 
 @pytest.mark.parametrize(
     ("settings", "error"),
-    [({"spike": 1}, ValueError), ({"patience": 0}, ValueError), ({"scaler": 1024.0}, TypeError)],
+    [
+        ({"spike": 1}, ValueError),
+        ({"patience": 0}, ValueError),
+        ({"scaler": 1024.0}, TypeError),
+        ({"other_optimizers": [1]}, TypeError),
+    ],
 )
 def test_bad_settings(settings, error):
     with pytest.raises(error, match=next(iter(settings))):

@@ -98,14 +98,31 @@ def test_a_spike_is_measured_before_clipping(tmp_path):
     assert float(norm) == pytest.approx(trainer.state.log_history[10]["grad_norm"], rel=1e-3)
 
 
-def test_accumulated_gradients_are_read_once(tmp_path):
+def test_accumulated_gradients_are_read_only_at_the_end_of_the_step(tmp_path):
     data, callbacks = sequences([8] * 5), [GradientCallback()]
     trainer = make_trainer(tmp_path, tiny_llama(), data, callbacks=callbacks, gradient_accumulation_steps=3)
     with mock.patch.object(NormReader, "read", autospec=True, side_effect=NormReader.read) as read:
         trainer.train()
-    assert read.call_count == 2 * 2  # all of them and a sample, in a whole step and in a short one
+    assert read.call_count == 2 * 2  # before and after clipping, in a whole step and in a short one
     for log in trainer.state.log_history[:2]:
         assert log["grad_norm_before_clipping"] == pytest.approx(log["grad_norm"], rel=1e-5)
+
+
+@pytest.mark.parametrize("console", [transformers.PrinterCallback, transformers.ProgressCallback])
+def test_reporters_get_the_figures_of_each_group_and_the_console_does_not(tmp_path, capsys, console):
+    class Reporter(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            reported.update(logs)
+
+    reported, printer = {}, console()
+    trainer = make_trainer(tmp_path, tiny_llama(), sequences([8] * 3), callbacks=[printer, Reporter()])
+    GradientCallback().attach(trainer)
+    trainer.train()
+    printed = capsys.readouterr().out
+    assert "grad_norm_before_clipping" in printed
+    assert "lm_head" not in printed
+    assert {"grad_norm/lm_head.weight", "update_ratio/lm_head.weight"} <= reported.keys()
+    assert "on_log" not in vars(printer)
 
 
 def test_settings_are_checked_at_once():

@@ -49,9 +49,10 @@ class GradientCallback(WatchingCallback):
         self._close()
         model = pl_module if trainer.strategy.model is None else trainer.strategy.model
         scaler = getattr(trainer.precision_plugin, "scaler", None)
+        make = functools.partial(GradientMonitor, model, scaler=scaler, spike=self._spike, patience=self._patience)
         self._monitors = [
-            GradientMonitor(model, scaler=scaler, spike=self._spike, patience=self._patience, optimizer=optimizer)
-            for optimizer in trainer.optimizers
+            make(optimizer=own, other_optimizers=[other for other in trainer.optimizers if other is not own])
+            for own in trainer.optimizers
         ]
         for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:
             hook = functools.partial(self._before_plain_step, trainer)

@@ -1,8 +1,11 @@
 """`GradientMonitor` for a Trainer."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
 from toolkit._backends.trl import has_equal_rewards
 from toolkit._base.arguments import check_factor, check_integer
@@ -23,7 +26,8 @@ class GradientCallback(WatchingCallback):
 
     Every rank raises `NonFiniteGradientError`, before the optimizer steps. Steps that loss scaling skips are no faults.
 
-    The figures of `GradientMonitor.to_log` are added to each log of the training loss.
+    The figures of `GradientMonitor.to_log` are added to each log of the training loss. The console shows only the
+    total norm, and not the figures of each group of parameters.
 
     DeepSpeed steps inside its backward pass. There the error comes in the same step and before any checkpoint is
     saved, but after the update, which DeepSpeed skips only in some set-ups: do not trust the weights in memory.
@@ -43,11 +47,17 @@ class GradientCallback(WatchingCallback):
         self._patience = check_integer("patience", patience)
         self._monitor: GradientMonitor | None = None  # during a run
         self._equal_steps = 0
+        self._patches = contextlib.ExitStack()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._begin_run()
+        # All callbacks are handed the same logs, so those that print them are wrapped until the run ends.
+        for callback in self._trainer.callback_handler.callbacks if self._trainer else ():
+            if isinstance(callback, (PrinterCallback, ProgressCallback)) and "on_log" not in vars(callback):
+                vars(callback)["on_log"] = functools.partial(_print_without_groups, callback.on_log)
+                self._patches.callback(delattr, callback, "on_log")
         self._monitor = self._new_monitor(kwargs)
 
     def on_pre_optimizer_step(
@@ -71,6 +81,12 @@ class GradientCallback(WatchingCallback):
         return GradientMonitor(run["model"], spike=self._spike, patience=self._patience, optimizer=run.get("optimizer"))
 
     def close(self) -> None:
+        self._patches.close()
         if self._monitor is not None:
             self._monitor.close()
         self._monitor = self._trainer = None
+
+
+def _print_without_groups(on_log: Callable[..., object], *args: object, logs: dict[str, Any], **kwargs: Any) -> object:
+    shown = {name: value for name, value in logs.items() if not name.startswith(("grad_norm/", "update_ratio/"))}
+    return on_log(*args, logs=logs if len(shown) == len(logs) else shown, **kwargs)

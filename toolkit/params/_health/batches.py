@@ -72,8 +72,7 @@ class BatchLog:
     those names stay, in this file, and without a model they do nothing.
     """
 
-    def __init__(self, model: Module | None = None, on_batch: Callable[[], None] = lambda: None) -> None:
-        self._on_batch = on_batch
+    def __init__(self, model: Module | None = None) -> None:
         self._batches: deque[_Batch] = deque(maxlen=_MOST_BATCHES)
         self._losses: deque[Tensor] = deque(maxlen=_MOST_BATCHES)
         # Compiled code may only assign: if it appended, it would be compiled again for each length of the list.
@@ -93,7 +92,6 @@ class BatchLog:
         self._hooks.close()
 
     def add(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
-        self._on_batch()
         tensors = list(_tensors_in((*args, *kwargs.values())))
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -12,7 +12,8 @@ _WINDOW = 32  # steps whose median is "recent"
 _LEAST_STEPS = 8  # fewer give no median to rely on
 _FIRST_SILENCE = 10  # steps after a warning without another; it doubles with each
 _RAISED = 2  # times the median
-_LONGEST_UNPROVEN_PERIOD = 64  # steps; up to this, a second spike is taken for the repeat of the first
+_FAR_LARGER = 4  # a spike this many times as large as earlier ones is no repeat of them, and is always reported
+_LONGEST_UNPROVEN_PERIOD = 64  # steps; up to this, a second spike of like size is taken for a repeat of the first
 _MOST_NAMES = 3
 _ENOUGH_SHARE = 0.9
 
@@ -24,7 +25,9 @@ class Spikes:
         self._factor = factor
         self._norms: deque[float] = deque(maxlen=_WINDOW)
         self._steps = 0
-        self._raised: deque[int] = deque(maxlen=_WINDOW)  # the steps whose norm stood out, if less than a spike does
+        # A size is a norm over its median.
+        self._raised: dict[int, float] = {}  # by step, the latest sizes that stood out, if less than a spike does
+        self._reported_size = 0.0
         self._silent_until = 0
         self._silence = _FIRST_SILENCE
         self._unreported = 0
@@ -37,36 +40,41 @@ class Spikes:
         if median is None:
             return None
         if self._steps == _LEAST_STEPS + 1:  # the first steps are judged only now
-            self._raised += (
-                step for step, old in enumerate(self._norms, 1) if old > _RAISED * median and step < self._steps
-            )
-        is_periodic = norm >= self._factor * median and self._is_periodic()
-        if norm > _RAISED * median:
-            self._raised.append(self._steps)
-        if norm < self._factor * median or is_periodic:
+            sizes = [old / median for old in self._norms][:-1]
+            self._raised = {step: size for step, size in enumerate(sizes, 1) if size > _RAISED}
+        size = norm / median
+        is_spike = size >= self._factor and not self._is_periodic(size)
+        if size > _RAISED:
+            self._raised[self._steps] = size
+            if len(self._raised) > _WINDOW:
+                del self._raised[min(self._raised)]
+        if not is_spike:
             return None
-        if self._steps < self._silent_until:
+        if self._steps < self._silent_until and size < _FAR_LARGER * self._reported_size:
             self._unreported += 1
             return None
-        text = f"the gradient norm before clipping was {norm:.4g}, {norm / median:.3g} times its recent median"
+        text = f"the gradient norm before clipping was {norm:.4g}, {size:.3g} times its recent median"
         text += f" of {median:.4g}"
         if self._unreported:
             text += f" (after {counted(self._unreported, 'more spike')} since the last warning)"
         self._unreported = 0
+        self._reported_size = size
         self._silent_until = self._steps + self._silence
         self._silence *= 2
         return text
 
-    def _is_periodic(self) -> bool:
-        """Whether the norm stood out at each of the last few multiples of some period, as under a lazy regulariser."""
-        for period in (self._steps - step for step in self._raised):
-            earlier = range(self._steps - period, 0, -period)[:3]
-            is_latest = self._steps - period == self._raised[-1]  # two spikes may be the first of a series
-            is_enough = len(earlier) > 1 or (is_latest and period <= _LONGEST_UNPROVEN_PERIOD)
+    def _is_periodic(self, size: float) -> bool:
+        """Whether the norm stood out about as far at the last few multiples of a period, as with a lazy regulariser."""
+        for last in self._raised:
+            period = self._steps - last
+            earlier = range(last, 0, -period)[:3]
+            is_like_the_latest = last == max(self._raised) and self._raised[last] < _FAR_LARGER * size
+            may_begin_a_series = is_like_the_latest and period <= _LONGEST_UNPROVEN_PERIOD
             if (
                 period > 1
-                and is_enough
+                and (len(earlier) > 1 or may_begin_a_series)
                 and all(step in self._raised and step - 1 not in self._raised for step in earlier)
+                and size < _FAR_LARGER * statistics.median_low(self._raised[step] for step in earlier)
             ):
                 return True
         return False

@@ -52,6 +52,7 @@ class GradientMonitor:
         patience: How many steps in a row must change nothing for a warning.
         optimizer: With it, updates are judged too. One that Accelerate has prepared also says how the loss is scaled.
         group: The ranks that hold this model between them. By default, all ranks.
+        other_optimizers: The model's other optimizers, as in a GAN. Parameters that only they hold are left out.
 
     Raises:
         TypeError: An argument is of the wrong type.
@@ -67,10 +68,15 @@ class GradientMonitor:
         patience: int = 20,
         optimizer: Optimizer | None = None,
         group: ProcessGroup | None = None,
+        other_optimizers: Iterable[Optimizer] = (),
     ) -> None:
         if not is_module(model):
             raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
         check_scaler(scaler)
+        others = list(other_optimizers)
+        for other in others:
+            if not hasattr(other, "param_groups"):
+                raise TypeError(f"other_optimizers holds a {type(other).__name__}; expected a list of optimizers")
         self._spikes = Spikes(check_factor("spike", spike))
         self._patience = check_integer("patience", patience)
         from toolkit.params._health.batches import BatchLog
@@ -89,8 +95,8 @@ class GradientMonitor:
         if self._uses_deepspeed:
             self._probe: Probe = DeepSpeedProbe(model, zero_optimizer)
         else:
-            self._probe = Probe(model, scaler or getattr(optimizer, "scaler", None), optimizer)
-        self._batches = BatchLog(model, self._probe.hooks.before_forward)
+            self._probe = Probe(model, scaler or getattr(optimizer, "scaler", None), optimizer, others)
+        self._batches = BatchLog(model)
         # DeepSpeed updates master weights of its own.
         self._updates = None if optimizer is None or self._uses_deepspeed else Updates(optimizer, self._patience)
         self._reading: Reading | None = None
@@ -110,8 +116,10 @@ class GradientMonitor:
                 then serves both. With a loss scaler, it may come before or after `unscale_`.
 
         Returns:
-            The gradient norm before clipping, without the loss scale. Under DeepSpeed it is the root mean square of
-            the norms of the step's batches on all ranks, which is above the norm that DeepSpeed logs.
+            The gradient norm before clipping, without the loss scale. Any edit that shrinks a gradient counts as
+            clipping; other edits are included. It is NaN or infinite in a step that the loss scaler will skip. Under
+            DeepSpeed it is the root mean square of the norms of the step's batches on all ranks, which is above the
+            norm that DeepSpeed logs.
 
         Raises:
             NonFiniteGradientError: A gradient is NaN or infinite, and no loss scaler will skip the step. Every rank

@@ -1,17 +1,15 @@
-"""Measuring each step's gradients: all of them as the backward pass leaves them, and a sample as the optimizer will.
+"""Measuring each step's gradients, as the backward pass leaves them and as the optimizer will get them.
 
 Clipping comes between the two, and hides what a monitor wants to know: it spreads one NaN to every gradient, and cuts
-every spike to the same size. But it treats all gradients alike, so a sample shows what it did. All are read a second
-time only if the first reading or the sample looks wrong, or if some gradient was changed and others were not. Where
-the monitor itself clips, nothing comes between, and it reads them once.
+every spike to the same size. So all are read a second time if any has been written to. If none has, a sample is enough.
+Where the monitor itself clips, nothing comes between: it reads them once, and needs no hooks.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import operator
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,14 +22,15 @@ from torch.optim import Optimizer
 
 from toolkit._backends import deepspeed
 from toolkit._backends.torch import dtensor, fsdp
-from toolkit._backends.torch.amp import has_unscaled
+from toolkit._backends.torch.amp import has_unscaled, unscaled_parameters
 from toolkit._backends.torch.autograd import version_of
 from toolkit._inventory import Entry, inventory
 from toolkit.errors import UnsupportedModelError
 from toolkit.params._health.changes import ModuleSnapshot
+from toolkit.params._health.edits import with_edits
 from toolkit.params._health.norms import NO_NORMS, NormReader, Norms, norm_of
 from toolkit.params._health.passes import BackwardHooks
-from toolkit.params._health.reading import Measured, Reading
+from toolkit.params._health.reading import Measured, Reading, to_device
 from toolkit.params._health.values import local_values
 from toolkit.params._statistics import gradient_of
 
@@ -43,16 +42,18 @@ _Gradients = list[Tensor | None]
 class Probe:
     """Measures `.grad` when a backward pass ends, for any run in which it is complete by then."""
 
-    def __init__(self, model: Module, scaler: GradScaler | None, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self, model: Module, scaler: GradScaler | None, optimizer: Optimizer | None, others: Sequence[Optimizer]
+    ) -> None:
         self.hooks = BackwardHooks(self._on_backward_end)
         self.reads_late = False  # the monitor clips, so it reads only when it is asked to
         self._model = model
         self._scaler = scaler
-        self._optimizer = optimizer
+        self._own = [] if optimizer is None else [optimizer]
+        self._others = others
         self._accelerate_state = getattr(optimizer, "gradient_state", None)
         self._before = NO_NORMS
-        self._ids: list[int] = []  # of the gradients, as they were measured
-        self._versions: list[int] = []
+        self._marks: list[tuple[int, int]] = []  # of the gradients, as they were measured
         self.attach()
 
     @property
@@ -63,11 +64,14 @@ class Probe:
         """Hook the parameters that the model has now."""
         self.detach()
         shards = dtensor.shards_of_gathered(self._model)
+        self._left_out = _held_by(self._others) - _held_by(self._own)
         self.entries = []
         for entry in inventory(self._model).parameters:
             if id(entry.tensor) in shards:
                 entry.tensor = shards[id(entry.tensor)]
                 entry.shard = dtensor.DTensorShard(entry.tensor)
+            if not self._left_out.isdisjoint([id(entry.tensor), id(_leaf_of(entry))]):
+                continue
             if isinstance(entry.tensor, Tensor) and (entry.trainable or not entry.packed):
                 self.entries.append(entry)
         self._names = [entry.name for entry in self.entries]
@@ -76,7 +80,7 @@ class Probe:
         self._sizes = np.array([max(entry.numel, 1) for entry in self.entries], np.int64)
         self.is_sharded = any(entry.shard for entry in self.entries)
         # FSDP exchanges a module's parameters all the time, and a sharded model can gain none anyway.
-        self._snapshot = ModuleSnapshot([] if self.is_sharded else self._model.modules(), self._optimizer)
+        self._snapshot = ModuleSnapshot([] if self.is_sharded else self._model.modules(), [*self._own, *self._others])
         self._prepare_readers([])
         self._hook()
 
@@ -85,21 +89,19 @@ class Probe:
 
     def read(self, losses: Sequence[Tensor], group: ProcessGroup | None) -> Reading:
         """Finish the step's measurements and forget them. A collective over `group`, if given."""
-        before, after, is_quick = self._finish()
-        measured = Measured(self._names, self._sizes, before, after, self.hooks.has_run, is_quick)
+        reading = Reading(self._finish(is_quick=True), [], group)
+        if not reading.is_healthy:
+            reading = Reading(self._finish(is_quick=False), losses, group)
         self.hooks.has_run, self._before = False, NO_NORMS
-        reading = Reading(measured, [] if is_quick else losses, group)
-        if reading.is_quick and not reading.is_healthy:
-            return Reading(measured._replace(after=self._measure(self._gradients()), is_quick=False), losses, group)
         return reading
 
     def clip(self, norm: float, max_norm: float) -> None:
-        # `foreach` refuses a mix of sharded and plain gradients.
-        parameters, foreach = (self._model.parameters(), False) if self.is_sharded else (self._tensors, None)
+        parameters, foreach = self._tensors, None
+        if self.is_sharded:  # `foreach` refuses a mix of sharded and plain gradients
+            parameters, foreach = [each for each in self._model.parameters() if id(each) not in self._left_out], False
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, torch.tensor(norm, device="cpu"), foreach)
 
     def _hook(self) -> None:
-        self.hooks.keeps_all |= self.is_sharded
         self.hooks.attach(map(_leaf_of, self.entries))
 
     def _on_backward_end(self) -> None:
@@ -108,44 +110,41 @@ class Probe:
             return  # a later pass will end the step
         # FSDP1 refuses while it accumulates, and will reduce the gradients in a later pass.
         with contextlib.suppress(UnsupportedModelError):
-            gradients = self._gradients()
-            if self._is_lazy or self._snapshot.has_changed(self._are_usual(gradients)):
-                self.attach()
-                gradients = self._gradients()
+            gradients = self._latest_gradients()
             if not self.reads_late:
                 self._before = self._unscaled(self._measure(gradients))
-                self._ids, self._versions = list(map(id, gradients)), self._versions_of(gradients)
+                self._marks = _marks_of(gradients)
 
-    def _finish(self) -> tuple[Norms, Norms, bool]:
-        """The norms before and after clipping, and whether a fault calls for a second reading."""
-        has_before = self._before is not NO_NORMS and not self.reads_late
-        gradients = self._gradients()
-        if has_before and not self.is_sharded and self._were_changed_alike(gradients):
-            return self._before, self._sample_reader.read(gradients), True
-        if not self.reads_late:
-            self.hooks.restore()
-        if not self.hooks.has_run:
-            self.attach()  # other parameters may have taken the place of all the hooked ones
+    def _finish(self, is_quick: bool) -> Measured:
+        if self.reads_late and not self.is_sharded:
+            gradients = self._latest_gradients()
+            self.detach()
+        else:
+            if not self.hooks.has_run:
+                self.attach()  # other parameters may have taken the place of all the hooked ones
             gradients = self._gradients()
-        after = self._measure(gradients)
-        is_scaled = self._scaler is not None and not has_unscaled(self._scaler)
-        before = self._before if has_before else self._unscaled(after) if is_scaled else after
-        return before, after, self.reads_late
+        if self._before is NO_NORMS or self.reads_late:
+            after = self._measure(gradients)
+            before = self._unscaled_by_now(after)
+        elif (marks := _marks_of(gradients)) == self._marks and is_quick and not self.is_sharded:
+            before, after = self._before, self._sample_reader.read(gradients)
+        else:
+            after = self._measure(gradients)
+            pairs = zip(self._marks, marks, strict=True)
+            writes = [new[1] - old[1] if new[0] == old[0] and not self.is_sharded else math.inf for old, new in pairs]
+            before = with_edits(self._before, self._unscaled_by_now(after), writes)
+        return Measured(self._names, self._sizes, before, after, self.hooks.has_run, is_quick)
+
+    def _latest_gradients(self) -> _Gradients:
+        """Those of the parameters that the model has now."""
+        if self._is_lazy or self._snapshot.has_changed():
+            self.attach()
+        return self._gradients()
 
     def _gradients(self) -> _Gradients:
         if self.is_sharded:
             return list(map(gradient_of, self.entries))
         return [tensor.grad for tensor in self._tensors]
-
-    def _are_usual(self, gradients: _Gradients) -> bool:
-        return [gradient is not None for gradient in gradients] == self._is_present
-
-    def _versions_of(self, gradients: _Gradients) -> list[int]:
-        return list(map(version_of, itertools.compress(gradients, self._is_present)))  # type: ignore[arg-type]
-
-    def _were_changed_alike(self, gradients: _Gradients) -> bool:
-        is_same = list(map(id, gradients)) == self._ids
-        return is_same and len(set(map(operator.sub, self._versions_of(gradients), self._versions))) == 1
 
     def _prepare_readers(self, gradients: _Gradients) -> None:
         """The sample is the smallest gradients. It is needed because a write through `.data` changes no version."""
@@ -159,7 +158,7 @@ class Probe:
         self._sample_reader = NormReader(gradients, sample)
 
     def _measure(self, gradients: _Gradients) -> Norms:
-        if self._are_usual(gradients):
+        if [gradient is not None for gradient in gradients] == self._is_present:
             with contextlib.suppress(RuntimeError):  # some have been resized, cast or moved, or have become sparse
                 return self._reader.read(gradients)
         self._prepare_readers(gradients)
@@ -170,6 +169,17 @@ class Probe:
             return norms
         scale = self._scaler.scale(norms.values.new_ones(()))  # `get_scale` would wait for the device
         return norms._replace(values=norms.values / scale)
+
+    def _unscaled_by_now(self, norms: Norms) -> Norms:
+        """`unscale_` may have been called already, and for only some of the optimizers."""
+        if self._scaler is None or not has_unscaled(self._scaler):
+            return self._unscaled(norms)
+        done = unscaled_parameters(self._scaler) if self.skips_overflows and not self.is_sharded else None
+        if done is None:
+            return norms
+        is_done = np.array([id(tensor) in done for tensor in self._tensors], bool)[norms.indices]
+        values = norms.values.where(to_device(is_done, norms.values.device), self._unscaled(norms).values)
+        return norms._replace(values=values)
 
 
 class DeepSpeedProbe(Probe):
@@ -183,7 +193,7 @@ class DeepSpeedProbe(Probe):
         self._handles = contextlib.ExitStack()
         self._arrivals: list[tuple[int, int, Tensor, Tensor]] = []  # an entry's index, its size, norm and peak
         self._scale = 1.0
-        super().__init__(model, scaler=None, optimizer=None)
+        super().__init__(model, scaler=None, optimizer=None, others=())
 
     @property
     def skips_overflows(self) -> bool:
@@ -208,16 +218,30 @@ class DeepSpeedProbe(Probe):
         peak = torch.linalg.vector_norm(values, torch.inf)
         self._arrivals.append((index, gradient.numel(), norm_of(values), peak))
 
-    def _finish(self) -> tuple[Norms, Norms, bool]:
+    def read(self, losses: Sequence[Tensor], group: ProcessGroup | None) -> Reading:
+        measured = Measured(self._names, self._sizes, *self._take_arrivals(), self.hooks.has_run, is_quick=False)
+        self.hooks.has_run = False
+        return Reading(measured, losses, group)
+
+    def _take_arrivals(self) -> tuple[Norms, Norms]:
         arrivals, self._arrivals = self._arrivals, []
         if not arrivals:
-            return NO_NORMS, NO_NORMS, False
+            return NO_NORMS, NO_NORMS
         numbers, counts, norms, peaks = zip(*arrivals, strict=True)
         indices, sizes = np.array(numbers), np.array(counts)
         before = Norms(indices, sizes, torch.stack(norms) / self._scale)
         stacked = torch.stack(peaks).float()
         after = Norms(indices, sizes, stacked.sign() + stacked * 0)  # 0, 1 or NaN, whose squares cannot overflow
-        return before, after, False
+        return before, after
+
+
+def _marks_of(gradients: _Gradients) -> list[tuple[int, int]]:
+    """The id and the version of each, which show whether it is replaced or written to."""
+    return [(0, 0) if gradient is None else (id(gradient), version_of(gradient)) for gradient in gradients]
+
+
+def _held_by(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}
 
 
 def _leaf_of(entry: Entry) -> Tensor:

@@ -47,8 +47,8 @@ class Reading:
             self._values = values.tolist()
         else:
             flags = [has_loss, self.ran_backward, self.is_quick]
-            table = _to_device(np.concatenate([self._new_table(), flags], dtype=np.float32), values.device)
-            table = table.index_add_(0, _to_device(self._cells(), values.device), values.square()).to(device_of(group))
+            table = to_device(np.concatenate([self._new_table(), flags], dtype=np.float32), values.device)
+            table = table.index_add_(0, to_device(self._cells(), values.device), values.square()).to(device_of(group))
             torch.distributed.all_reduce(table, group=group)
             self._table, totals = np.split(table.cpu().numpy().astype(np.float64), [-len(flags)])
             has_loss, self.ran_backward, self.is_quick = map(bool, totals)
@@ -102,6 +102,6 @@ class Reading:
         return self._table[number * len(self.names) : (number + 1) * len(self.names)]
 
 
-def _to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
+def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
     """A copy on `device`. CUDA need not be waited for, since it takes its own copy of the host's memory at once."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
