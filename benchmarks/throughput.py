@@ -53,7 +53,8 @@ ENTRY_POINTS = {
     toolkit.flops.Throughput: ["to_log"],
     hooks: ["_push", "_pop"],
     calls.Calls: ["_begin_call", "_end_call", "_begin_stack", "collect_compiled"],
-    waiting.Waiting: ["wait_after_backward", "_begin_wait"],
+    waiting.Waiting: ["_begin_wait"],
+    watcher.Watcher: ["_on_gradient"],
 } | {
     kind: [name for name in vars(kind) if name.startswith("on_")]
     for kind in (getattr(home, name) for home in (toolkit.trainer, toolkit.lightning) for name in CALLBACKS.values())

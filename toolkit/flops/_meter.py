@@ -150,7 +150,7 @@ class ThroughputMeter:
         rates = self._window.read()
         if rates is None:
             return Throughput()
-        tokens, model, hardware, real, trained = rates
+        tokens, model, hardware, real, trained, *_ = rates
         mfu, hfu = (None if flops is None or self._peak is None else flops / self._peak for flops in (model, hardware))
         waiting = None if self._watcher is None else self._watcher.waiting.share()
         unit = "examples" if self._watcher is not None and real is None else "tokens"
@@ -204,22 +204,23 @@ class ThroughputMeter:
 
         if seeks_peak:  # it is looked up for the first work that is seen
             self._seeks_peak, self._peak = True, None
-        self._watcher = Watcher(model, shared_by=shared_by, window=window)
+        self._watcher = Watcher(model, shared_by=shared_by, window=window, untimed=self._window.stopped)
         self._stop_watching = weakref.finalize(self, self._watcher.close)  # a meter that is dropped must not linger
 
     def _end_watched_step(self, watcher: Watcher) -> None:
         if not (self._stop_watching and self._stop_watching.alive):
             raise ValueError("the meter is closed; make another with ThroughputMeter.for_model")
-        with self._window.stopped():  # tracing, and measuring a CPU, are no training time
-            try:
-                self._window.step(watcher.end_step())
-                watcher.begin_step()
-            except Exception as error:  # no fault in counting may end the run
-                watcher.problem = f"counting failed ({type(error).__name__}: {error})"
-                watcher.discard()
-                self._window.step(Work(None, None, None))
-            if watcher.usual_flops:
-                self._window.device = watcher.waiting.device = next(iter(watcher.usual_flops)).device
+        try:
+            self._window.step(watcher.end_step())
+            watcher.begin_step()
+        except Exception as error:  # no fault in counting may end the run
+            watcher.problem = f"counting failed ({type(error).__name__}: {error})"
+            watcher.discard()
+            self._window.step(Work(None, None, None))
+        account = next(iter(watcher.usual_flops), None)
+        if account is not None and account.device != self._window.device:
+            with self._window.stopped():  # measuring a CPU is no training time
+                self._window.device = watcher.waiting.device = account.device
                 if self._seeks_peak:
                     self._look_up_peak(watcher)
         if watcher.problem is not None:

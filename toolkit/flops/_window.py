@@ -125,10 +125,13 @@ class Work(NamedTuple):
     hardware_flops: float | None
     real_tokens: float | None = None
     trained_tokens: float | None = None
+    # The size of a step that was not counted and could not be forecast is under `without_cost`, and its FLOPs are 0.
+    with_cost: float | None = 0
+    without_cost: float | None = 0
 
     @property
-    def refutes(self) -> int:
-        return 0
+    def revises(self) -> bool:
+        return False
 
     def is_ready(self) -> bool:
         return True
@@ -141,13 +144,13 @@ class PendingWork(Protocol):
     """Work whose figures the device may not have delivered yet."""
 
     @property
-    def refutes(self) -> int:
-        """How many of the steps before this one have turned out to be wrong, and are to be left out."""
+    def revises(self) -> bool:
+        """Whether this step's result has changed those of earlier steps."""
 
     def is_ready(self) -> bool: ...
 
-    def result(self) -> Work | None:
-        """Called once, and in the order of the steps. With None, the step and its time are left out."""
+    def result(self) -> Work:
+        """First called in the order of the steps, and again if a later step revises it."""
 
 
 class _Totals(NamedTuple):
@@ -171,6 +174,7 @@ class Window:
         self._started: Event | None = None
         self._spans: list[_Span] = []  # of the current step
         self._unfinished: deque[tuple[list[_Span], PendingWork]] = deque()  # the device may still be running these
+        self._steps: deque[tuple[PendingWork, float]] = deque(maxlen=size)  # with their seconds
         # The window is the last less the first, so its size does not slow `read`.
         self._totals = deque([_Totals()], maxlen=size + 1)
 
@@ -211,7 +215,13 @@ class Window:
         if seconds <= 0:
             return None
         figures = zip(first.amounts, last.amounts, first.unknowns, last.unknowns, strict=True)
-        return Work(*[(new - old) / seconds if missed == missing else None for old, new, missed, missing in figures])
+        rates = Work(*[(new - old) / seconds if missed == missing else None for old, new, missed, missing in figures])
+        if not rates.without_cost or rates.model_flops is None or rates.hardware_flops is None:
+            return rates
+        if not rates.with_cost:
+            return rates._replace(model_flops=None, hardware_flops=None)
+        scale = 1 + rates.without_cost / rates.with_cost  # until they are known, a token costs what the others did
+        return rates._replace(model_flops=scale * rates.model_flops, hardware_flops=scale * rates.hardware_flops)
 
     def _lap(self) -> None:
         if self._started is not None:
@@ -226,12 +236,11 @@ class Window:
             if not (spans[-1].end.query() and pending.is_ready()):
                 return
             self._unfinished.popleft()
-            work = pending.result()
-            refuted = min(pending.refutes, len(self._totals) - 1)
-            for index in range(-refuted, 0):
-                self._totals[index] = self._totals[-refuted - 1]
-            if work is None:  # the step keeps its place, so that older ones are not passed off as recent
-                self._totals.append(self._totals[-1])
-            else:
-                milliseconds = sum(start.elapsed_time(end) for start, end in spans)
-                self._totals.append(self._totals[-1].plus(work, milliseconds / 1000))
+            seconds = sum(start.elapsed_time(end) for start, end in spans) / 1000
+            self._totals.append(self._totals[-1].plus(pending.result(), seconds))
+            self._steps.append((pending, seconds))
+            if pending.revises:
+                self._totals.clear()
+                self._totals.append(_Totals())
+                for step, seconds in self._steps:
+                    self._totals.append(self._totals[-1].plus(step.result(), seconds))

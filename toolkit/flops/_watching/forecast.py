@@ -5,22 +5,25 @@ is usually an exact linear function of a few totals over its batches: tokens, qu
 what reaches each stack of layers. So the counted steps are fitted by least squares. When the fit has matched ten more
 steps than it has unknowns, most steps are no longer counted, and their cost is forecast from their totals.
 
-A model can change its work with no change in its batches, as when layers are skipped or a branch ends. So every
-forecast must pass these cheap checks, or the step is left out of the figures and counting resumes:
+A run can change its work with no change in its batches: a regulariser runs in every 16th step, a teacher starts, layers
+are skipped. So each kind of step (see `Kind`) has a fit of its own, and every step is counted until all the kinds that
+were seen lately have one. A step that was not counted has no cost, and counting resumes, unless:
 
+- its kind has a fit;
 - its totals lie within the space that the counted steps span, and not far beyond their range;
-- it made as many autograd nodes as the fit predicts;
-- it did not take much less time for its FLOPs than the forecast steps before it. If it took much more, it is kept,
-  since that is usually a wait for data, and the next step is counted.
+- it made as many autograd nodes as the fit predicts.
 
-A counted step tests the fit again, and if it refutes it, the forecasts since the last counted step are withdrawn.
+It gets its cost later, once a step like it is counted. A step that passes, but takes an unusual time for its FLOPs,
+keeps its forecast, since the cause is usually a wait for data. The next step is then counted, in case the change lasts,
+and so is the step in which it would recur. If a counted step refutes the fit, the forecasts before it lose their cost.
 """
 
 import functools
 import math
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -32,15 +35,15 @@ _SECONDS_PER_MATMUL = 80e-6  # with the caches that a large matmul has just empt
 _BUDGET = 0.001  # the share of the time that counting may take
 _LONGEST_GAP = 100  # steps between two that are counted
 _NEGLIGIBLE = 100e-6  # seconds of counting in a step
-_SHORTEST_WINDOW = 5  # a step that cannot be forecast is left out, which a shorter window could not spare
-_SAMPLES_KEPT = 48
+_SHORTEST_WINDOW = 5  # a step without a cost is estimated from the rest of the window
+_MEMORY = 100  # how many steps are kept for a fit, and waited for an unusual step to recur
 _SPARE_SAMPLES = 10  # how many more steps the function must fit than it takes to determine it
 _SPARE_KINDS_IF_EXACT = 2  # how many of those must differ from the rest, where no fit can be chance
 _TOLERANCE = 1e-6
 _TOLERANCE_WITH_MEDIA = 2e-3  # a convolution with a stride rounds its size, so its cost is not quite linear
 _LARGER_INPUTS = 2  # how far past the largest totals that were counted a function that is not exact is trusted
 _LONGER_ROWS = 1.25  # how far past the longest row that was counted the function is trusted
-_UNUSUAL_RATE = 1.4  # how far beyond the range of the recent steps' FLOP/s a step is suspect
+_UNUSUAL_RATE = 1.25  # how far beyond the quartiles of the recent steps' FLOP/s a step is suspect
 
 
 class Cost(NamedTuple):
@@ -48,13 +51,29 @@ class Cost(NamedTuple):
     hardware: float
 
 
-class Observation(NamedTuple):
-    """What is known of every step, counted or not."""
+class Kind(NamedTuple):
+    """Signs of work that no batch shows, which cost next to nothing to read in every step."""
 
+    backward_passes: int
+    has_outside_matmuls: bool  # outside the model's calls, as those of a teacher are
+    matmuls: int  # 0 unless they are all intercepted anyway, as in a compiled run
+
+
+@dataclass(slots=True, eq=False)
+class Observation:
+    """What is known of a step. If it was not counted, later steps may change its cost."""
+
+    number: int
+    kind: Kind
     totals: Mapping[Hashable, float]
     longest: int  # row
     nodes: int  # of autograd's graph
     seconds: float
+    cost: Cost | None
+
+    @property
+    def rate(self) -> float:
+        return 0 if self.cost is None else self.cost.hardware / max(self.seconds, 1e-9)
 
 
 class _Fit(NamedTuple):
@@ -79,92 +98,148 @@ class _Fit(NamedTuple):
         return Cost(round(model), round(hardware)) if is_sound else None
 
 
+@dataclass
+class _History:
+    """The counted steps of one kind."""
+
+    samples: deque[tuple[Observation, Cost]] = field(default_factory=lambda: deque(maxlen=_MEMORY))
+    rates: deque[float] = field(default_factory=lambda: deque(maxlen=_MEMORY))  # the FLOP/s of forecast steps
+    harmless_rate: float = math.inf  # that of a slow step which recurs, and was found to have the usual cost
+    fit: _Fit | None = None
+    longest: int = 0
+    owed: int = 0  # steps to count before the next function is looked for
+    last_seen: int = 0
+
+    def predict(self, step: Observation) -> Cost | None:
+        return self.fit.predict(step) if self.fit and step.longest <= _LONGER_ROWS * self.longest else None
+
+    def is_unusual(self, rate: float) -> bool:
+        rates = sorted(self.rates) or [rate]
+        self.rates.append(rate)
+        low, high = rates[len(rates) // 4], rates[-1 - len(rates) // 4]
+        return not min(low, self.harmless_rate) / _UNUSUAL_RATE <= rate <= high * _UNUSUAL_RATE
+
+
 class Forecast:
     def __init__(self, model: Module, window: int) -> None:
         # A random cost may be the same in the first steps, and so seem to follow from their batches.
         self._is_allowed = window >= _SHORTEST_WINDOW and not _has_layer_drop(model)
-        self._samples: deque[tuple[Observation, Cost]] = deque(maxlen=_SAMPLES_KEPT)
-        self._rates: deque[float] = deque(maxlen=_SAMPLES_KEPT)  # the FLOP/s of forecast steps
-        self._fit: _Fit | None = None
-        self._longest = 0
-        self._gap = 0
-        self._owed = 0  # steps to count before the next function is looked for
-        self._uncounted = 0
-        self._unconfirmed = 0  # forecasts since the last counted step
+        self._histories: dict[Kind, _History] = defaultdict(_History)
+        self._unexplained: list[Observation] = []  # steps without a cost
+        self._unconfirmed: list[Observation] = []  # forecasts since the last counted step
+        self._gap = self._uncounted = 0
+        self._suspect: Observation | None = None  # the last forecast step that took an unusual time
+        self._recurrence = 0  # the step in which that would happen again
 
-    def should_count_next(self) -> bool:
-        if self._fit is None or self._uncounted >= self._gap:
-            self._uncounted = 0
-            return True
-        self._uncounted += 1
-        return False
+    def should_count(self, number: int) -> bool:
+        self._unexplained = [step for step in self._unexplained if number - step.number <= _MEMORY]
+        fits = [history.fit for history in self._histories.values() if number - history.last_seen <= _MEMORY]
+        is_due = self._uncounted >= self._gap or number == self._recurrence
+        should_count = is_due or bool(self._unexplained) or not (fits and all(fits))
+        self._uncounted = 0 if should_count else self._uncounted + 1
+        return should_count
 
-    def learn(self, step: Observation, cost: Cost, *, matmuls: int, has_media: bool) -> int:
-        """Take in a step that was counted. Returns how many of the steps before it were forecast wrongly."""
-        fit, unconfirmed, self._unconfirmed = self._fit, self._unconfirmed, 0
-        expected = None if fit is None else fit.predict(step)
+    def learn(self, step: Observation, cost: Cost, *, matmuls: int, has_media: bool) -> bool:
+        """Take in a step that was counted. Returns whether that changed the cost of any step before it."""
+        history = self._history_of(step)
+        expected = history.fit and history.fit.predict(step)
         error = None if expected is None else max(abs(a - b) / max(b, 1) for a, b in zip(expected, cost, strict=True))
         tolerance = _TOLERANCE_WITH_MEDIA if has_media else _TOLERANCE
-
-        self._samples.append((step, cost))
-        self._longest = max(self._longest, step.longest)
+        is_refuted = error is not None and error > 5 * tolerance
+        history.samples.append((step, cost))
+        history.longest = max(history.longest, step.longest)
+        history.owed = max(0, history.owed - 1)
         counting, allowed = matmuls * _SECONDS_PER_MATMUL, _BUDGET * max(step.seconds, 1e-6)
         self._gap = min(_LONGEST_GAP, math.ceil(counting / allowed))
-        self._owed = max(0, self._owed - 1)
-        if counting < max(allowed, _NEGLIGIBLE) or self._owed or not self._is_allowed:
-            self._fit = None
+        if counting < max(allowed, _NEGLIGIBLE) or history.owed or not self._is_allowed:
+            history.fit = None
         elif error is None or error > _TOLERANCE:  # a fit takes a millisecond, so one that was right is kept
-            self._fit = self._fitted(tolerance)
-        return unconfirmed if error is not None and error > 5 * tolerance else 0
+            history.fit = _fitted(history.samples, tolerance)
+            if history.fit is None and len(history.samples) == _MEMORY:  # the cost follows from no batch
+                history.owed = _SPARE_SAMPLES
+
+        unconfirmed, self._unconfirmed = self._unconfirmed, []
+        if self._suspect is not None and step.number == self._recurrence:
+            if is_refuted:
+                self._withdraw([self._suspect])
+                unconfirmed = [each for each in unconfirmed if each.number > self._suspect.number]
+            else:
+                history.harmless_rate = max(step.rate, self._suspect.rate)
+        elif self._suspect in unconfirmed:  # if the work changed, it did so there
+            unconfirmed = unconfirmed[unconfirmed.index(self._suspect) :]
+        has_explained = self._explain_by(step, history)
+        if is_refuted:  # the next counted step shows whether the change lasts, and so what these cost
+            self._withdraw(unconfirmed)
+        return has_explained or is_refuted
 
     def forget(self) -> None:
-        self._samples.clear()
-        self._fit = None
+        self._histories.clear()
 
-    def cost_of(self, step: Observation) -> Cost | None:
-        """What a step that was not counted cost. None if it fails a check."""
-        self._unconfirmed += 1
-        is_covered = self._fit is not None and step.longest <= _LONGER_ROWS * self._longest
-        cost = self._fit.predict(step) if self._fit is not None and is_covered else None
-        if cost is None:
-            self._owed = _SPARE_SAMPLES  # so that steps of this new kind are among those that prove the next function
-            self._fit = None
-            return None
-        rate = cost.hardware / max(step.seconds, 1e-9)
-        is_fast = bool(self._rates) and rate > _UNUSUAL_RATE * max(self._rates)
-        if is_fast or (self._rates and rate < min(self._rates) / _UNUSUAL_RATE):
-            self._gap = 0
-        self._rates.append(rate)
-        return None if is_fast else cost
+    def fill_in(self, step: Observation) -> None:
+        """Give its cost to a step that was not counted, if it passes the checks."""
+        history = self._history_of(step)
+        step.cost = history.predict(step)
+        if step.cost is None:
+            history.owed = _SPARE_SAMPLES  # so that steps like this one are among those that prove the next function
+            history.fit = None
+            self._unexplained.append(step)
+            return
+        self._unconfirmed.append(step)
+        if history.is_unusual(step.rate) and self._suspect not in self._unconfirmed:  # on a GPU, results come late
+            self._recurrence = 0 if self._suspect is None else 2 * step.number - self._suspect.number
+            self._suspect, self._gap = step, 0
 
-    def _fitted(self, tolerance: float) -> _Fit | None:
-        if len(self._samples) <= _SPARE_SAMPLES:
-            return None
-        names = {name: None for step, _ in self._samples for name in step.totals}
-        points = np.array([[step.totals.get(name, 0) for name in names] for step, _ in self._samples], dtype=float)
-        targets = np.array([(*cost, step.nodes) for step, cost in self._samples], dtype=float)
-        distinct = set(map(tuple, points.tolist()))
-        scales = np.maximum(points.max(axis=0), 1)
-        points /= scales
-        try:
-            left, singular, right = np.linalg.svd(points, full_matrices=False)
-        except np.linalg.LinAlgError:
-            return None
-        rank = int((singular > 1e-10 * singular[0]).sum())
-        if len(points) < rank + _SPARE_SAMPLES:
-            return None
-        weights = right[:rank].T @ (left[:, :rank].T @ targets / singular[:rank, None])
-        errors = np.abs(points @ weights - targets)
-        if (errors > tolerance * targets)[:, :-1].any():
-            return None
-        is_exact = not (errors > _TOLERANCE * targets)[:, :-1].any()
-        spare = _SPARE_KINDS_IF_EXACT if is_exact else _SPARE_SAMPLES
-        only_at = distinct if len(distinct) < rank + spare else None
-        limits = None if is_exact else (_LARGER_INPUTS * scales).tolist()
-        outside = np.eye(len(names)) - right[:rank].T @ right[:rank]
-        matrix = np.vstack([weights.T, outside]) / scales
-        function = functools.lru_cache(lambda point: matrix.dot(point).tolist())
-        return _Fit(names, limits, function, 2 * float(errors[:, -1].max()), only_at)
+    def _history_of(self, step: Observation) -> _History:
+        history = self._histories[step.kind]
+        history.last_seen = step.number
+        if len(self._histories) > _MEMORY:  # another thread's backward passes can make every step a new kind
+            del self._histories[min(self._histories, key=lambda kind: self._histories[kind].last_seen)]
+        return history
+
+    def _withdraw(self, steps: list[Observation]) -> None:
+        for step in steps:
+            step.cost = None
+            self._unexplained.append(step)
+
+    def _explain_by(self, counted: Observation, history: _History) -> bool:
+        """Give a cost to the steps that lack one, where this counted step or the fit now tells it."""
+        steps = self._unexplained
+        for step in steps:
+            if step.kind == counted.kind:
+                is_same = (step.nodes, step.totals) == (counted.nodes, counted.totals)
+                step.cost = counted.cost if is_same else history.predict(step)
+        self._unexplained = [step for step in steps if step.cost is None]
+        return len(self._unexplained) < len(steps)
+
+
+def _fitted(samples: deque[tuple[Observation, Cost]], tolerance: float) -> _Fit | None:
+    if len(samples) <= _SPARE_SAMPLES:
+        return None
+    names = {name: None for step, _ in samples for name in step.totals}
+    points = np.array([[step.totals.get(name, 0) for name in names] for step, _ in samples], dtype=float)
+    targets = np.array([(*cost, step.nodes) for step, cost in samples], dtype=float)
+    distinct = set(map(tuple, points.tolist()))
+    scales = np.maximum(points.max(axis=0), 1)
+    points /= scales
+    try:
+        left, singular, right = np.linalg.svd(points, full_matrices=False)
+    except np.linalg.LinAlgError:
+        return None
+    rank = int((singular > 1e-10 * singular[0]).sum())
+    if len(points) < rank + _SPARE_SAMPLES:
+        return None
+    weights = right[:rank].T @ (left[:, :rank].T @ targets / singular[:rank, None])
+    errors = np.abs(points @ weights - targets)
+    if (errors > tolerance * targets)[:, :-1].any():
+        return None
+    is_exact = not (errors > _TOLERANCE * targets)[:, :-1].any()
+    spare = _SPARE_KINDS_IF_EXACT if is_exact else _SPARE_SAMPLES
+    only_at = distinct if len(distinct) < rank + spare else None
+    limits = None if is_exact else (_LARGER_INPUTS * scales).tolist()
+    outside = np.eye(len(names)) - right[:rank].T @ right[:rank]
+    matrix = np.vstack([weights.T, outside]) / scales
+    function = functools.lru_cache(lambda point: matrix.dot(point).tolist())
+    return _Fit(names, limits, function, 2 * float(errors[:, -1].max()), only_at)
 
 
 def _has_layer_drop(model: Module) -> bool:

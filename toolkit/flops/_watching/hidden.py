@@ -34,6 +34,9 @@ _NAMES_OF_MATMULS = re.compile(r"attn|attention|flash|scan|delta_?rule|gemm|matm
 _FREE_TRACES = 8
 _TRACING_BUDGET = 0.01  # the share of the run's time that further traces may take
 
+Untimed = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes a block whose time is no training time."""
+
 
 class ForeignKernels:
     """Counts the calls of attention functions in which no operator runs, such as FlashAttention's."""
@@ -119,8 +122,8 @@ class HiddenWork:
     The shapes of such runs seldom change, so each shape is traced once, and a batch is kept only until then.
     """
 
-    def __init__(self, model: Module, counter: MatmulCounter, foreign: ForeignKernels) -> None:
-        self._model, self._counter, self._foreign = model, counter, foreign
+    def __init__(self, model: Module, counter: MatmulCounter, foreign: ForeignKernels, untimed: Untimed) -> None:
+        self._model, self._counter, self._foreign, self._untimed = model, counter, foreign, untimed
         # These back ends have linear layers, or whole graphs, of their own.
         self._has_hidden_device = any(parameter.device.type in ("mps", "xla") for parameter in model.parameters())
         self.keeps_calls = self._has_hidden_device
@@ -187,6 +190,7 @@ class HiddenWork:
                     raise UnsupportedModelError(
                         "compiled kernels hide the work, and there are too many shapes to trace"
                     )
-                self._counts[key] = trace_flops(self._model, inputs=self._untraced[key])
+                with self._untimed():
+                    self._counts[key] = trace_flops(self._model, inputs=self._untraced[key])
                 self._seconds += time.perf_counter() - start
             yield self._counts[key], text_length, repeats

@@ -9,7 +9,7 @@ import torch
 
 from toolkit._costs.counter import Matmul
 from toolkit.flops._watching.batches import Batches, Sums
-from toolkit.flops._watching.forecast import Cost, Forecast, Observation
+from toolkit.flops._watching.forecast import Cost, Forecast, Kind, Observation
 from toolkit.flops._watching.windows import Windows
 from toolkit.flops._window import Work
 
@@ -61,6 +61,8 @@ class Seen:
 class Step:
     """A step that the host has finished. Some of its totals may still be on their way from the device."""
 
+    number: int
+    kind: Kind
     seen: Seen
     documents: Sums  # the FLOPs of attention that was told where its documents end, under True if they are the model's
     flops: dict[Account, int] | None  # None if the step was not counted
@@ -72,23 +74,17 @@ class Step:
     devices: int
     shared_by: int
     forecast: Forecast
-    refutes: int = 0  # how many of the steps before it were forecast wrongly; known with its result
+    revises: bool = False  # whether it changed the cost of steps before it; known with its result
 
     def __post_init__(self) -> None:
         self._on_devices = [sums for sums in (*self.seen.all(), self.documents) if sums.fetch()]
+        self._observed: Observation | None = None
 
     def is_ready(self) -> bool:
         return all(map(Sums.is_ready, self._on_devices))
 
-    def result(self) -> Work | None:
-        """The work of one device, or None if the step was not counted and its cost cannot be forecast."""
-        model = hardware = None
-        if self.is_countable:
-            cost = self._cost()
-            if cost is None:
-                return None
-            model = cost.model / self.devices
-            hardware = cost.hardware / self.devices
+    def result(self) -> Work:
+        """The work of one device."""
         batches = self.seen.with_the_tokens()
         totals = batches.read()
 
@@ -96,9 +92,16 @@ class Step:
             is_known = batches.count and name not in batches.unknown
             return totals[name] / (self.devices * self.shared_by) if is_known else None
 
-        return Work(share_of("tokens"), model, hardware, share_of("real"), share_of("trained"))
+        tokens, real, trained = map(share_of, ("tokens", "real", "trained"))
+        if not self.is_countable:
+            return Work(tokens, None, None, real, trained)
+        self._observed = self._observed or self._observe()
+        cost = self._observed.cost
+        if cost is None:
+            return Work(tokens, 0, 0, real, trained, without_cost=tokens or 1)
+        return Work(tokens, cost.model / self.devices, cost.hardware / self.devices, real, trained, tokens or 1)
 
-    def _cost(self) -> Cost | None:
+    def _observe(self) -> Observation:
         everywhere = self.seen.all()
         totals: dict[Hashable, int] = defaultdict(int)
         for batches in everywhere:
@@ -109,15 +112,16 @@ class Step:
         has_media = self.seen.has_media()
         can_forecast = any(batches.has_shapes for batches in ([self.seen.of_stacks] if has_media else everywhere))
 
-        observed = Observation(_over_all_lengths(totals), longest, self.nodes, self.seconds)
-        if self.flops is None and can_forecast:
-            return self.forecast.cost_of(observed)
+        features = _over_all_lengths(totals)
         cost = None if self.flops is None else self._counted_cost(self.flops, totals)
-        if cost is not None and can_forecast:
-            self.refutes = self.forecast.learn(observed, cost, matmuls=self.matmuls, has_media=has_media)
-        else:
+        step = Observation(self.number, self.kind, features, longest, self.nodes, self.seconds, cost)
+        if not can_forecast:
             self.forecast.forget()
-        return cost
+        elif cost is None:
+            self.forecast.fill_in(step)
+        else:
+            self.revises = self.forecast.learn(step, cost, matmuls=self.matmuls, has_media=has_media)
+        return step
 
     def _counted_cost(self, flops: dict[Account, int], totals: dict[Hashable, int]) -> Cost:
         within_documents = self.documents.read()

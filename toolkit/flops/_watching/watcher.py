@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from toolkit._backends.torch.autograd import next_node_number, running_node
+from toolkit._backends.torch.autograd import backward_pass_id, next_node_number, running_node
 from toolkit._backends.torch.compiler import count_compilations
 from toolkit._backends.torch.dispatch import Args
 from toolkit._backends.torch.interception import Interception
@@ -20,12 +20,15 @@ from toolkit._costs.experts import MoE, moes_in
 from toolkit._costs.formulas import FORMULAS, declares_sizes
 from toolkit.errors import UnsupportedModelError
 from toolkit.flops._watching.calls import Calls
-from toolkit.flops._watching.forecast import Forecast
-from toolkit.flops._watching.hidden import ForeignKernels, HiddenWork
+from toolkit.flops._watching.forecast import Forecast, Kind
+from toolkit.flops._watching.hidden import ForeignKernels, HiddenWork, Untimed
 from toolkit.flops._watching.step import Account, Step, by_account
 from toolkit.flops._watching.waiting import Waiting
 
-_INTERCEPTION = Interception(name for name in FORMULAS if name.startswith("aten."))
+# A step that is not counted still looks out for a first matmul outside the model's calls, such as a teacher's. That
+# must stop before a backward pass, which would inherit the interception: `backward` first makes the loss's gradient.
+_BEFORE_BACKWARD = "aten.ones_like"
+_INTERCEPTION = Interception([_BEFORE_BACKWARD, *(name for name in FORMULAS if name.startswith("aten."))])
 _MOST_MATMULS = 100_000  # that are kept one by one, so that a loop that never calls `step` does not fill the memory
 _FLAGS_IN_A_STEP = 32  # how many parameters are asked in each step whether they are still trainable
 
@@ -33,7 +36,7 @@ _FLAGS_IN_A_STEP = 32  # how many parameters are asked in each step whether they
 class Watcher:
     """Watches `model` until it is closed. By default, `shared_by` is the size of its tensor-parallel group."""
 
-    def __init__(self, model: Module, *, shared_by: int | None, window: int) -> None:
+    def __init__(self, model: Module, *, shared_by: int | None, window: int, untimed: Untimed) -> None:
         self.problem: str | None = None  # why the FLOPs of some step are unknown
         self.usual_flops: dict[Account, int] = {}  # those of the last step that was counted
         self.waiting = Waiting(window)
@@ -42,7 +45,7 @@ class Watcher:
         self._shared_by = shared_by or _tensor_parallel_size(model)
         self._counter = MatmulCounter(model)
         self._foreign = ForeignKernels(self._counter)
-        self._hidden = HiddenWork(model, self._counter, self._foreign)
+        self._hidden = HiddenWork(model, self._counter, self._foreign, untimed)
         self.calls = Calls(model, self._counter, self._hidden, self._on_call, self._on_result)
         self._moes: dict[MoE, contextlib.ExitStack] = {}  # those that have a surplus, or may have, with their hooks
         self._new_forecast = functools.partial(Forecast, model, window)
@@ -52,6 +55,7 @@ class Watcher:
         self._blindness: str | None = None  # why no step's FLOPs can be known
         self._is_closed = False
         self._should_count = True
+        self._last_pass = 0
         self._steps, self._step_began, self._first_node = 0, 0.0, 0
         self._parameters = list(model.parameters())
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
@@ -97,7 +101,9 @@ class Watcher:
         self._foreign.clear()
         self._counter.reset()
         self._flops.clear()
-        self._matmuls = 0
+        self._matmuls = self._intercepted = self._passes = 0
+        self._has_outside_matmuls = self._looks_outside = False
+        self._look_outside(True)
         self._step_began, self._first_node = time.perf_counter(), next_node_number()
 
     def end_step(self) -> Step:
@@ -108,6 +114,8 @@ class Watcher:
         self._adapt_to_model()
         flops, is_countable = self._with_hidden_work(flops)
         step = Step(
+            number=self._steps,
+            kind=Kind(self._passes, self._has_outside_matmuls, self._intercepted if self._is_compiled() else 0),
             seen=self.calls.seen,
             documents=self._foreign.documents,
             flops=flops,
@@ -124,7 +132,7 @@ class Watcher:
         return step
 
     def begin_step(self) -> None:
-        self._should_count = self._blindness is None and self._forecast.should_count_next()
+        self._should_count = self._blindness is None and self._forecast.should_count(self._steps + 1)
         self._subscribe()
         self._step_began = time.perf_counter()
         # Hidden kernels would pass for a wait.
@@ -164,22 +172,47 @@ class Watcher:
         """Have this thread's matmuls intercepted, or not."""
         if not self._is_closed:
             self._counter.is_counting = self._should_count and not self.calls.pauses
-            # Compiled code is compiled again for each state of the interception, so where it runs, that stays on.
-            is_wanted = self._counter.is_counting or count_compilations() != self._compilations
+            is_looking = self._looks_outside and not self.calls.pauses and threading.current_thread() is self._thread
+            is_wanted = self._counter.is_counting or is_looking or self._is_compiled()
             _INTERCEPTION.subscribe(self._on_operator, is_wanted)
 
+    def _is_compiled(self) -> bool:
+        """Compiled code is compiled again for each state of the interception, so where it runs, that stays on."""
+        return count_compilations() != self._compilations
+
+    def _look_outside(self, should_look: bool) -> None:
+        should_look &= not self._has_outside_matmuls
+        if should_look != self._looks_outside and threading.current_thread() is self._thread:
+            self._looks_outside = should_look
+            if not self._should_count:
+                self._subscribe()
+
     def _on_operator(self, name: str, args: Args, result: object) -> None:
-        if self._counter.is_counting:
+        is_matmul = name != _BEFORE_BACKWARD
+        self._intercepted += is_matmul and not self.calls.pauses
+        if self._looks_outside and not self.calls.pauses and running_node() is None:
+            self._has_outside_matmuls |= is_matmul and threading.current_thread() is self._thread
+            self._look_outside(False)
+        if is_matmul and self._counter.is_counting:
             if self.waiting.state == "waiting" and running_node() is None:
                 self.waiting.end_wait(by_matmul=True)
             self._counter.guarded(self._counter.on_operator, name, args, result)
 
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        """Passes are numbered in the process, so those that reach no parameter are noticed too."""
+        last, self._last_pass = self._last_pass, backward_pass_id()
+        if not self.calls.pauses:
+            self._passes += self._last_pass - last
+        self.waiting.wait_after_backward(parameter)
+
     def _on_call(self) -> None:
+        self._look_outside(False)
         self.waiting.end_wait(by_matmul=False)
         if threading.current_thread() is not self._thread:  # one of DataParallel's, or a loop in another thread
             self._subscribe()
 
     def _on_result(self, output: object) -> None:
+        self._look_outside(True)
         if not torch.is_grad_enabled():
             if threading.current_thread() is not self._thread:  # what it does next is its own work
                 _INTERCEPTION.subscribe(self._on_operator, False)
@@ -239,7 +272,7 @@ class Watcher:
         self._parameter_hooks.close()
         trained = [each for each in self._parameters if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
         # Compiled code holds on to each batch until it is collected, which must not wait for the end of the step.
-        hooks = self.waiting.wait_after_backward, self.calls.collect_compiled
+        hooks = self._on_gradient, self.calls.collect_compiled
         for parameter, hook in zip(trained[:1] + trained[-1:], hooks, strict=False):
             self._parameter_hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
 
