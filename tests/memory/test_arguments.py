@@ -127,3 +127,8 @@ def test_bad_files(text, message, tmp_path):
 @pytest.mark.download("distilbert/distilgpt2")
 def test_a_hub_id():
     assert estimate_memory("distilbert/distilgpt2", 8).gradients == 4 * 81_912_576
+
+
+def test_a_misspelt_distributed_type_is_not_taken_for_ddp():
+    with pytest.raises(ValueError, match="distributed_type is 'FSPD'"):
+        estimate_memory({"model_type": "gpt2"}, 8, args={"distributed_type": "FSPD", "num_processes": 8})

@@ -229,17 +229,29 @@ def test_an_edit_counts_unless_it_shrinks_a_gradient(edit, scale, clips):
 def test_an_edit_of_every_gradient_hides_no_growth_and_no_nan():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)))
     monitor = GradientMonitor(model)
-
-    def edit(factor):
-        model(torch.ones(4)).sum().backward()
-        for each in model.parameters():
-            each.grad.mul_(factor if each is model[2].weight else 1)
-
-    edit(1000)
+    model(torch.ones(4)).sum().backward()
+    for each in model.parameters():
+        each.grad.mul_(1000)
     assert monitor.check() == pytest.approx(norm_of(model.parameters()), rel=1e-5)
-    edit(math.nan)
+
+    model(torch.ones(4)).sum().backward()
+    model[2].weight.grad.data.zero_()
+    for each in model.parameters():
+        each.grad.div_(each.grad.norm())
     with pytest.raises(NonFiniteGradientError, match=r": 2\.weight"):
         monitor.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("max_norm", [1e-2, 1e6])
+def test_clipping_costs_no_second_read(dtype, max_norm):
+    model = tiny_llama().to(dtype)
+    monitor = GradientMonitor(model)
+    loss_of(model).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    with mock.patch.object(NormReader, "read", autospec=True, side_effect=NormReader.read) as read:
+        monitor.check()
+    assert [len(call.args[0]._indices) for call in read.call_args_list] == [4]
 
 
 @pytest.mark.parametrize("max_norm", [None, 1e3])

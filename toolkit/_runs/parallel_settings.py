@@ -1,9 +1,12 @@
 """How a run spreads over devices, from the settings of Accelerate, FSDP and DeepSpeed."""
 
+import re
+
 from toolkit._runs.settings import Found, Values, is_on, load_values
 
 DEEPSPEED_BUCKET = 500_000_000  # deepspeed/runtime/zero/config.py: the default `reduce_bucket_size`
 MIXED_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp8": "bf16-mixed"}
+_DISTRIBUTED_TYPE = re.compile(r"NO|MULTI_[A-Z]+|FSDP|DEEPSPEED|MEGATRON_LM|XLA|TPU")  # Accelerate's `DistributedType`
 
 
 def is_accelerate_config(values: Values) -> bool:
@@ -25,7 +28,9 @@ def read_accelerate(values: Values, found: Found) -> None:
     found.leave_out(values.get("dynamo_config") or {}, "dynamo_backend")
     read_parallelism(_without_prefix(values.get("parallelism_config") or {}, "parallelism_config_"), found)
 
-    kind = str(values.get("distributed_type")).upper()
+    kind = str(values.get("distributed_type") or "NO").upper()  # YAML reads a bare NO as false
+    if not _DISTRIBUTED_TYPE.fullmatch(kind):
+        raise ValueError(f"distributed_type is {kind!r}; expected one such as NO, MULTI_GPU, FSDP or DEEPSPEED")
     if kind == "FSDP":
         read_fsdp({"version": 1, "num_machines": values.get("num_machines")} | (values.get("fsdp_config") or {}), found)
     elif kind == "DEEPSPEED":

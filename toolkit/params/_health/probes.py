@@ -1,14 +1,16 @@
 """Measuring each step's gradients, as the backward pass leaves them and as the optimizer will get them.
 
 Clipping comes between the two, and hides what a monitor wants to know: it spreads one NaN to every gradient, and cuts
-every spike to the same size. So all are read a second time if any has been written to. If none has, a sample is enough.
-Where the monitor itself clips, nothing comes between: it reads them once, and needs no hooks.
+every spike to the same size. But it writes to every gradient equally often, and scales all by one factor, so a sample
+shows what it did. All are read a second time only after any other edit, or if something looks wrong. Where the monitor
+itself clips, nothing comes between: it reads them once, and needs no hooks.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -34,7 +36,8 @@ from toolkit.params._health.reading import Measured, Reading, to_device
 from toolkit.params._health.values import local_values
 from toolkit.params._statistics import gradient_of
 
-_SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 4, 1 << 14  # at most, but for the first tensor
+_SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 4, 1 << 14  # at most, but for the first two tensors
+_ROUNDING = 1.02  # of a norm after clipping in bfloat16
 
 _Gradients = list[Tensor | None]
 
@@ -126,14 +129,26 @@ class Probe:
         if self._before is NO_NORMS or self.reads_late:
             after = self._measure(gradients)
             before = self._unscaled_by_now(after)
-        elif (marks := _marks_of(gradients)) == self._marks and is_quick and not self.is_sharded:
-            before, after = self._before, self._sample_reader.read(gradients)
         else:
-            after = self._measure(gradients)
-            pairs = zip(self._marks, marks, strict=True)
+            pairs = zip(self._marks, _marks_of(gradients), strict=True)
             writes = [new[1] - old[1] if new[0] == old[0] and not self.is_sharded else math.inf for old, new in pairs]
-            before = with_edits(self._before, self._unscaled_by_now(after), writes)
+            counts = set(itertools.compress(writes, self._is_present))
+            if is_quick and len(counts) == 1 and math.inf not in writes:
+                before, after = self._before, self._sample(gradients, was_written=counts != {0})
+            else:
+                after = self._measure(gradients)
+                before = with_edits(self._before, self._unscaled_by_now(after), writes)
         return Measured(self._names, self._sizes, before, after, self.hooks.has_run, is_quick)
+
+    def _sample(self, gradients: _Gradients, was_written: bool) -> Norms:
+        """NaN unless it has shrunk by one factor. That makes every rank read all again, and needs no wait for a GPU."""
+        sample = self._sample_reader.read(gradients)
+        if not was_written:
+            return sample
+        places = (self._before.indices == sample.indices[:, None]).argmax(1)
+        earlier = self._before.values[to_device(places, self._before.values.device)].to(sample.values.device)
+        low, high = (self._unscaled_by_now(sample).values / earlier).aminmax()
+        return sample._replace(values=sample.values.where(high <= _ROUNDING * low.clamp(max=1), math.nan))
 
     def _latest_gradients(self) -> _Gradients:
         """Those of the parameters that the model has now."""
@@ -154,7 +169,7 @@ class Probe:
             self._sizes[list(sizes)] = [max(size, 1) for size in sizes.values()]
         smallest = sorted(filter(sizes.__getitem__, sizes), key=sizes.__getitem__)[:_SAMPLE_TENSORS]
         self._reader = NormReader(gradients, list(sizes))
-        sample = smallest[:1] + [index for index in smallest[1:] if sizes[index] <= _SAMPLE_ELEMENTS]
+        sample = smallest[:2] + [index for index in smallest[2:] if sizes[index] <= _SAMPLE_ELEMENTS]
         self._sample_reader = NormReader(gradients, sample)
 
     def _measure(self, gradients: _Gradients) -> Norms:
