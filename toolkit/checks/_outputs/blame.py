@@ -14,8 +14,9 @@ _BEYOND_DOUBT = 300.0
 GRADIENT_DIFFERS = 8.0  # hundreds are tested, some of them small
 
 
-def is_borderline(outputs: Iterable[Pair]) -> bool:
-    return _AGREES < max(pair.ratio for pair in outputs) < _BEYOND_DOUBT
+def is_borderline(outputs: Iterable[Pair], culprit: Pair | None) -> bool:
+    worst = max(pair.ratio for pair in outputs)
+    return worst > _AGREES and max(worst, culprit.ratio if culprit else 0) < _BEYOND_DOUBT
 
 
 def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) -> Pair | None:

@@ -60,11 +60,11 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
     # The coarser model's rounding settles nearly every case, and saves a pass.
     for recording, model in sorted([(ours, first), (theirs, second)], key=lambda side: -side[0].epsilon):
         measure_rounding(recording, model, inputs, epsilon)
-        if not gradients and not blame.is_borderline(outputs.values()):
+        inner = pair_activations(ours, theirs)
+        pairs = inner | {pair.first: pair for pair in outputs.values()}
+        culprit = blame.first_difference(outputs.values(), pairs)
+        if not gradients and not blame.is_borderline(outputs.values(), culprit):
             break
-    inner = pair_activations(ours, theirs)
-    pairs = inner | {pair.first: pair for pair in outputs.values()}
-    culprit = blame.first_difference(outputs.values(), pairs)
     if culprit is not None:
         are_alike = _sizes(first, culprit.first.module) == _sizes(second, culprit.second.module)
         changed = blame.changed_in_passing(culprit, inner, by_place(ours, theirs))
