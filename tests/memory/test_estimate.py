@@ -202,7 +202,7 @@ def test_parameters_that_the_batch_does_not_reach_are_noted():
         ({"quantize": "int8", "lora": 4, "sharding": "fsdp"}, "cannot shard int8"),
         ({"attn_implementation": "flash_attention_2", "device": "cpu"}, "not run on a CPU"),
         ({"attn_implementation": "flash_attention_2", "precision": "32-true"}, "not run in float32"),
-        ({"device": "A100"}, "A100 80GB"),
+        ({"device": "A100"}, "add 40GB or 80GB"),
         ({"device": "TPU v5e"}, "not modelled"),
         ({"capacity": "lots"}, "such as '24GiB'"),
         ({"seq_len": None}, "got neither"),

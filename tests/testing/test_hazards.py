@@ -42,16 +42,17 @@ def run(request):
 def test_1500_blocks_beside_a_printing_thread_leak_nothing(run):
     code = """
 def blocks(count):
-    for _ in range(count):
-        with CaptureStd(replay=False):
-            pass
+    with chatter(lambda number: print("step", number, "loss", 0.5)):
+        for _ in range(count):
+            with CaptureStd(replay=False):
+                pass
+    sys.stdout.flush()  # it keeps an object for each write until then
     gc.collect()
     return len(os.listdir("/proc/self/fd")), sys.getallocatedblocks()
 
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-with chatter(lambda number: print("step", number, "loss", 0.5)):
-    descriptors, objects = blocks(100)
-    descriptors_after, objects_after = blocks(1500)
+descriptors, objects = blocks(100)
+descriptors_after, objects_after = blocks(1500)
 assert descriptors_after == descriptors
 assert objects_after - objects < 150, objects_after - objects
 """

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolkit import flops, hub, params
-from toolkit._architecture.config import read_config_file
+from toolkit._architecture.config import load_config, read_config_file
 from toolkit._architecture.values import Values
 from toolkit._base.checkpoint_errors import NoWeightsError
 from toolkit._base.text import printable
@@ -103,6 +103,8 @@ def _say_what_takes_time(config: str) -> None:
     """A formula is instant, but the names and shapes in a tree can only come from the model's own code."""
     if "transformers" in sys.modules:
         return
+    with warnings.catch_warnings(action="ignore"):  # the build gives them
+        load_config(config)  # one that is refused at once needs no note
     note = "importing torch and transformers to build the model from its config, which takes a few seconds"
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):  # the build will say what is wrong
         note = f"by formula, the model has {_by_formula(config, '').total_in_words()}. Now {note}"
