@@ -36,7 +36,7 @@ def test_page_runs(page, blocks, tmp_path, monkeypatch):
             for arguments, shown in re.findall(r"^\$ training-toolkit (.*)\n([^$]*)", code, re.MULTILINE):
                 with CaptureStdout() as captured:
                     main(shlex.split(arguments))
-                assert doctest.OutputChecker().check_output(shown, captured.out, doctest.ELLIPSIS), captured.out
+                assert captured.out == shown
             continue
         session, report = doctest.DocTestParser().get_doctest(code, namespace, page.name, page.name, 0), []
         assert not runner.run(session, out=report.append, clear_globs=False).failed, "".join(report)
