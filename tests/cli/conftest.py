@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 
 from tests.hub.conftest import hub, only_loopback  # noqa: F401
@@ -12,3 +14,10 @@ def run(capfd):
         return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imported_already():
+    """`params` prints a note if it has to import transformers, and importing bitsandbytes may call the real Hub."""
+    for name in filter(importlib.util.find_spec, ["transformers", "bitsandbytes"]):
+        importlib.import_module(name)
