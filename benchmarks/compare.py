@@ -39,11 +39,14 @@ def main():
     eager = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="eager")
     faulty = copy.deepcopy(first)
     faulty.model.layers[2].input_layernorm.variance_epsilon = 1e-3
+    faulty_port = copy.deepcopy(eager)  # other operators and a faint fault: the verdict is close, and takes a fourth pass
+    faulty_port.model.layers[2].input_layernorm.variance_epsilon = 1e-3
     for title, second, length in [
         ("eager against sdpa", eager, 32),
         ("eager against sdpa", eager, 128),
         ("eager against sdpa", eager, 512),
         ("a wrong epsilon", faulty, 128),
+        ("eager with a wrong epsilon", faulty_port, 128),
     ]:
         ids = torch.randint(first.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
         contenders = {

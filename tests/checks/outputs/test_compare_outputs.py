@@ -141,6 +141,15 @@ def test_a_difference_that_cancels_out_is_not_blamed():
     assert (diff.module, diff.symptoms[-1]) == ("3", "eps is 1e-05 in the first model and 0.0001 in the second")
 
 
+@pytest.mark.parametrize("offset", [3, 10, 30, 100])
+def test_an_offset_that_cancels_out_and_makes_rounding_coarser(offset):
+    plain = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32))
+    shifted = copy.deepcopy(plain)
+    shifted[0].bias.data += offset
+    assert compare_outputs(plain, shifted, X).same
+    assert compare_outputs(shifted, plain, X).same
+
+
 def test_batch_norm_folded_into_the_convolution():
     model, images = convnet()
     torch.optim.swa_utils.update_bn([images], model)
@@ -322,6 +331,15 @@ def test_the_result_is_data_a_table_and_a_plot():
     assert "model.layers.[0-3].mlp.gate_proj" in str(diff)
     assert len(str(diff).splitlines()) < 14
     assert len(diff.plot().axes[0].lines[1].get_ydata()) == len(diff.rows)
+
+
+def test_an_empty_input_beside_others():
+    class WithoutImages(nn.Linear):
+        def forward(self, text, images):
+            return super().forward(torch.cat([text, images]))
+
+    model = WithoutImages(32, 32)
+    assert compare_outputs(model, copy.deepcopy(model).bfloat16(), (X, X[:0])).same
 
 
 def test_what_cannot_be_compared():

@@ -77,6 +77,8 @@ class Copier:
         return copied
 
     def _new_copy(self, value: object, depth: int) -> object:
+        if type(value) in (dict, set, list) and not value:  # a short cut for most of what a module holds
+            return type(value)()
         if isinstance(value, Tensor):
             return self._replace(value)
         if isinstance(value, Module):

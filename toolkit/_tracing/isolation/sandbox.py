@@ -34,6 +34,7 @@ from toolkit._backends.torch.dispatch import (
     FunctionMode,
     Kwargs,
     Operator,
+    Schema,
     alias_of,
     is_wrapper_subclass,
     map_tensors,
@@ -41,7 +42,8 @@ from toolkit._backends.torch.dispatch import (
     schema_of,
     tensors_in,
 )
-from toolkit._backends.torch.nn import storage_id
+from toolkit._backends.torch.nn import quick_storage_id
+from toolkit._backends.torch.openmp import release_idle_workers
 from toolkit._tracing.isolation.copies import CACHED_FUNCTION, Copier
 from toolkit._tracing.isolation.randomness import HIGHEST_DRAW, PrivateRandomness
 from toolkit._tracing.isolation.switches import Replacement, compiler_off, replaced, warnings_off
@@ -54,6 +56,7 @@ _LARGEST_CLONED = 2**20  # bytes. A small buffer is cloned at once, in case it i
 # One sandbox runs at a time. The GIL leaves little to gain, and libraries patch globals while they build a model.
 _turn = threading.Lock()
 _inside = threading.local()
+_storage_id = quick_storage_id()
 
 
 class Sandbox(DispatchMode):
@@ -86,6 +89,7 @@ class Sandbox(DispatchMode):
                 outcome.set_result(result)
 
         thread = threading.Thread(target=contextvars.copy_context().run, args=[main], name="toolkit", daemon=True)
+        release_idle_workers()
         try:
             thread.start()
             return outcome.result()
@@ -121,19 +125,30 @@ class Sandbox(DispatchMode):
             return NotImplemented  # the subclass goes first, and its own operators come here
         if schema.is_view or schema.reshapes_in_place:
             return operator(*args, **kwargs)
-        for tensor in schema.written_tensors(args, kwargs):
-            key = _storage_of(tensor)
+        for tensor in schema.written_tensors(args, kwargs) if schema.written else ():
+            key = storage_of(tensor)
             if key and key not in self._allocated and key not in self._written:
                 self._written[key] = tensor.untyped_storage().clone()
         if self._written:
             args, kwargs = map_tensors(self._redirected, args, kwargs)
-        result = self.randomness.run(operator, args, kwargs) if schema.is_random else operator(*args, **kwargs)
-        borrowed = () if operator is torch.ops.aten.lift_fresh.default else map(_storage_of, inputs)
-        self._allocated |= set(map(_storage_of, tensors_in([result]))).difference(borrowed)
+        result = self._execute(operator, args, kwargs)
+        read = list(map(storage_of, inputs))
+        for tensor in tensors_in([result]):
+            key = storage_of(tensor)
+            if key not in read or schema.name == "aten.lift_fresh":
+                self._allocated.add(key)
+            self._on_result(schema, tensor, key, read)
         return result
 
+    def _execute(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        is_random = schema_of(operator).is_random
+        return self.randomness.run(operator, args, kwargs) if is_random else operator(*args, **kwargs)
+
+    def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:
+        """An operator has computed `tensor`, which lies in `storage`, from the storages that it `read`."""
+
     def _redirected(self, tensor: Tensor) -> Tensor:
-        storage = self._written.get(_storage_of(tensor))
+        storage = self._written.get(storage_of(tensor))
         if storage is None:
             return tensor
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -152,7 +167,7 @@ class Sandbox(DispatchMode):
     def _is_foreign(self, tensor: Tensor) -> bool:
         if not (tensor.requires_grad and tensor.is_leaf) or id(tensor) in self._stand_ins:
             return False
-        return isinstance(tensor, torch.nn.Parameter) and _storage_of(tensor) not in self._allocated
+        return isinstance(tensor, torch.nn.Parameter) and storage_of(tensor) not in self._allocated
 
     def _new_stand_in(self, tensor: Tensor) -> Tensor:
         with modes_suspended():
@@ -163,9 +178,9 @@ class Sandbox(DispatchMode):
         return stand_in
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if type(tensor) is Tensor and _storage_of(tensor) and tensor.nbytes <= _LARGEST_CLONED:
+        if type(tensor) is Tensor and storage_of(tensor) and tensor.nbytes <= _LARGEST_CLONED:
             cloned = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            self._allocated.add(_storage_of(cloned))
+            self._allocated.add(storage_of(cloned))
             return cloned
         alias = alias_of(tensor)
         if not is_wrapper_subclass(tensor):
@@ -240,7 +255,7 @@ def _is_users_file(name: str) -> bool:
     return name == "__main__" or (path is not None and not is_library)
 
 
-def _storage_of(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     """0 for a tensor that has no plain storage, such as a sparse one."""
     is_plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return storage_id(tensor) if is_plain else 0
+    return _storage_id(tensor) if is_plain else 0

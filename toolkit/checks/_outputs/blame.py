@@ -13,10 +13,19 @@ _AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, dil
 _BEYOND_DOUBT = 300.0
 GRADIENT_DIFFERS = 8.0  # hundreds are tested, some of them small
 
+_OTHER_VALUES = 0.5  # a relative error
 
-def is_borderline(outputs: Iterable[Pair], culprit: Pair | None) -> bool:
-    worst = max(pair.ratio for pair in outputs)
-    return worst > _AGREES and max(worst, culprit.ratio if culprit else 0) < _BEYOND_DOUBT
+
+def is_borderline(outputs: Iterable[Pair], culprit: Pair | None, *, has_same_operators: bool) -> bool:
+    """Whether the other model's rounding could change the verdict, and so is worth another pass.
+
+    It may be the coarser through its operators, or through its values, as with a large offset that later cancels out.
+    """
+    if not _AGREES < max(pair.ratio for pair in outputs) < _BEYOND_DOUBT:
+        return False
+    if culprit is None:
+        return not has_same_operators
+    return culprit.error > _OTHER_VALUES or not (has_same_operators or culprit.ratio > _BEYOND_DOUBT)
 
 
 def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) -> Pair | None:

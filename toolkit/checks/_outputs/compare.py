@@ -58,12 +58,13 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
     if gradients:  # only now is it known which outputs both models have
         ours, theirs, outputs = _record_both(first, second, inputs, epsilon, _roots(theirs, outputs))
     # The coarser model's rounding settles nearly every case, and saves a pass.
+    has_same_operators = ours.operators == theirs.operators
     for recording, model in sorted([(ours, first), (theirs, second)], key=lambda side: -side[0].epsilon):
         measure_rounding(recording, model, inputs, epsilon)
         inner = pair_activations(ours, theirs)
         pairs = inner | {pair.first: pair for pair in outputs.values()}
         culprit = blame.first_difference(outputs.values(), pairs)
-        if not gradients and not blame.is_borderline(outputs.values(), culprit):
+        if not (gradients or blame.is_borderline(outputs.values(), culprit, has_same_operators=has_same_operators)):
             break
     if culprit is not None:
         are_alike = _sizes(first, culprit.first.module) == _sizes(second, culprit.second.module)

@@ -135,6 +135,8 @@ def by_place(first: Recording, second: Recording) -> dict[Place, Activation]:
     ours, theirs = (
         {place: one for one in recording.activations for place in one.places} for recording in (first, second)
     )
+    if ours.keys() == theirs.keys():
+        return theirs
     starts, other_starts = _by_ending(ours), _by_ending(theirs)
     votes = Counter(
         (start, other)

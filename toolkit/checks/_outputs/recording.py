@@ -22,17 +22,18 @@ from toolkit._backends.torch.dispatch import (
     Args,
     Kwargs,
     Operator,
+    Schema,
     is_wrapper_subclass,
     map_tensors,
     modes_suspended,
-    schema_of,
     tensors_in,
     tree_map_only,
 )
-from toolkit._backends.torch.nn import storage_id
-from toolkit._tracing.isolation.sandbox import Sandbox
+from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
 from toolkit.checks._outputs.rounding import Jitter, epsilon_of, is_rounded, representable, with_ties_broken_as
 from toolkit.checks._outputs.sketch import Sketch, sketch_of
+
+_RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
 
 Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
 
@@ -69,6 +70,7 @@ class Recording:
     outputs: dict[str, Activation] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
     choices: list[Tensor] = field(default_factory=list)  # the indices that each `topk` gave
+    operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
 
 
@@ -184,33 +186,32 @@ class _Recorder(Sandbox):
             stand_in.data = self._jitter(tensor.detach(), epsilon_of("", tensor))
         return stand_in.requires_grad_(self._gradients and isinstance(tensor, torch.nn.Parameter))
 
-    def _dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
-        if self._jitter and operator is torch.ops.aten.threshold_backward.default:
+    def _execute(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        if operator is _RELU_BACKWARD and self._jitter:
             # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
             args = (*args[:2], args[2] + 2 * self._tie_epsilon * args[1].abs().mean().item())
-        result = super()._dispatch(operator, args, kwargs)
-        schema = schema_of(operator)
-        if schema.is_view or result is NotImplemented:
-            return result
-        if schema.name == "aten.topk":
-            result = self._choose(args[0], args[2] if len(args) > 2 else -1, tensors_in([result])[1])
-        origins: frozenset[Activation] = frozenset()
-        for tensor in () if self._jitter else filter(_is_plain, _tensors(args, kwargs)):
-            origins |= self._origins.get(storage_id(tensor), origins)
-        if schema.name == "aten.empty":  # a kernel that we cannot see may fill it
-            origins = frozenset(self._recording.activations[-3:])
-        for tensor in filter(_is_plain, tensors_in([result])):
-            key = storage_id(tensor)
-            self._origins[key] = origins
-            self._seen.pop(key, None)
-            self._epsilon = max(self._epsilon, epsilon_of(schema.name, tensor))
+        result = super()._execute(operator, args, kwargs)
+        if operator is _TOPK:
+            return self._choose(args[0], args[2] if len(args) > 2 else -1, tensors_in([result])[1])
         return result
 
     def _choose(self, scores: Tensor, dim: int, chosen: Tensor) -> tuple[Tensor, Tensor]:
         if (earlier := next(self._earlier_choices, None)) is not None and scores.is_floating_point():
             chosen = with_ties_broken_as(earlier, scores, chosen, dim, self._tie_epsilon)
         self._recording.choices.append(chosen.clone())
-        return super()._dispatch(torch.ops.aten.gather.default, (scores, dim, chosen), {}), chosen  # type: ignore[return-value]
+        return scores.gather(dim, chosen), chosen
+
+    def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:
+        if not (storage and tensor.numel()):
+            return
+        self._seen.pop(storage, None)
+        epsilon = epsilon_of(schema.name, tensor)
+        self._epsilon = max(self._epsilon, epsilon)
+        self._recording.operators = hash((self._recording.operators, schema.name, epsilon, tensor.is_cpu))
+        if schema.name == "aten.empty":  # a kernel that we cannot see may fill it
+            self._origins[storage] = frozenset(self._recording.activations[-3:])
+        elif not self._jitter:
+            self._origins[storage] = frozenset().union(*filter(None, map(self._origins.get, read)))
 
     def _enter(self, name: str, module: Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         caller = self._calls[-1][0] if self._calls else name
@@ -260,19 +261,20 @@ class _Recorder(Sandbox):
         if not (self._jitter and _is_plain(tensor)) or self._recorded(tensor) or not is_rounded(tensor):
             return tensor
         disturbed = self._jitter(tensor, max(self._epsilon, epsilon_of("", tensor)))
-        self._allocated.add(storage_id(disturbed))  # the sandbox did not see that, and would copy it on write
-        self._seen.pop(storage_id(disturbed), None)
+        self._allocated.add(storage_of(disturbed))  # the sandbox did not see that, and would copy it on write
+        self._seen.pop(storage_of(disturbed), None)
         return disturbed
 
     def _recorded(self, tensor: Tensor) -> Activation | None:
-        return self._seen.get(storage_id(tensor), {}).get(_view_of(tensor))
+        return self._seen.get(storage_of(tensor), {}).get(_view_of(tensor))
 
     def _note(self, tensor: Tensor, maker: str, module: str, side: str) -> Activation:
         activation = self._recorded(tensor)
         if activation is None:
-            key, activations = storage_id(tensor), self._recording.activations
+            key, activations = storage_of(tensor), self._recording.activations
             parents = self._origins.get(key, frozenset())
-            activation = Activation(len(activations), maker, [], parents, sketch_of(tensor), epsilon_of("", tensor) / 3)
+            sketch = sketch_of(tensor, keeps_sample=not self._jitter)  # that pass only measures distances
+            activation = Activation(len(activations), maker, [], parents, sketch, epsilon_of("", tensor) / 3)
             activations.append(activation)
             self._seen.setdefault(key, {})[_view_of(tensor)] = activation
             is_slice = tensor.nbytes < tensor.untyped_storage().nbytes()  # which does not speak for the rest
@@ -313,8 +315,7 @@ def _along_a_direction(tensor: Tensor, seed: int) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
-    return not (is_special or is_wrapper_subclass(tensor)) and tensor.numel() > 0
+    return not is_wrapper_subclass(tensor) and bool(storage_of(tensor)) and tensor.numel() > 0
 
 
 def _view_of(tensor: Tensor) -> object:

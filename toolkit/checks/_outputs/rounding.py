@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.checks._outputs.sketch import HUGE, has_huge_values
+from toolkit.checks._outputs.sketch import HUGE
 
 _NOISE_ELEMENTS = 2**18
 _TF32_EPSILON = 2.0**-10
@@ -36,22 +36,23 @@ class Jitter:
             shape = shape[1:]
         start = int(self._random.integers(_NOISE_ELEMENTS))
         noise = self._noise[start : start + math.prod(shape)].view(shape).to(tensor)
-        finite = tensor
-        if has_huge_values(tensor):
-            finite = tensor.nan_to_num(0, 0, 0)
-            if (lowest := finite.min().item()) <= -HUGE:
-                finite = finite.masked_fill(finite == lowest, 0)
+        lowest, highest = (extreme.item() for extreme in tensor.detach().aminmax())
+        inexact = tensor
+        if not math.isfinite(highest - lowest):
+            inexact = tensor.nan_to_num(0, 0, 0)
+            lowest = inexact.min().item()
+        if lowest <= -HUGE:
+            inexact = torch.nn.functional.threshold(inexact, lowest, 0)
         # Kernels add up half-precision numbers in float32, and round once. In float32 itself, every addition rounds.
-        return torch.addcmul(tensor, finite, noise, value=epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon)
+        return torch.addcmul(tensor, inexact, noise, value=epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon)
 
 
 def is_rounded(tensor: Tensor) -> bool:
     """False for whole numbers, such as a mask or positions. They are exact, and code relies on that."""
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
+    if not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
         return False
-    values = tensor.detach()
-    last_row = values[(-1,) * (values.ndim - 1)]  # usually settles it, without a copy of the whole tensor
-    return any(not torch.equal(part, part.round()) for part in (last_row, values))
+    last = tensor[(-1,) * tensor.ndim].item()  # usually settles it, without a copy of the whole tensor
+    return last % 1 > 0 or not torch.equal(tensor, tensor.detach().round())
 
 
 def representable(whole_numbers: Tensor, epsilon: float) -> Tensor:

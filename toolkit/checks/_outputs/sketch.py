@@ -57,41 +57,46 @@ class Sketch:
         return max(math.sqrt(self.row_errors(other).sum()), rest)
 
 
-def sketch_of(tensor: Tensor) -> Sketch:
-    values = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+def sketch_of(tensor: Tensor, *, keeps_sample: bool = True) -> Sketch:
+    """This runs for every module with cold caches, where each call of torch takes microseconds. So it makes few."""
+    values = tensor.detach() if tensor.requires_grad else tensor
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     width = next((size for size in reversed(values.shape) if size > 1), 1)
-    rows = values.reshape(-1, width).to(torch.float64 if values.dtype is torch.float64 else torch.float32)
+    height = values.numel() // width
+    rows = values.reshape(height, width)
+    rows = rows if rows.dtype in (torch.float32, torch.float64) else rows.float()
     norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
-    is_finite = True
-    highest_norm = norms.max()
-    rest = None if highest_norm < HUGE or not has_huge_values(rows) else _without_huge_values(rows)
+    highest_norm, is_finite = norms.max(), True
+    rest = None if highest_norm < HUGE else _without_huge_values(rows, norms)
     largest = torch.finfo(values.dtype).max if values.dtype is torch.float16 else 1e15
     if not highest_norm < largest:  # NaN, infinities and the huge numbers of masks each become a small code
         is_finite = not rows.isnan().any()
         rows = torch.where(rows.abs() >= largest, 5 * rows.sign(), rows).nan_to_num(_NAN_CODE)
         norms = torch.linalg.vector_norm(rows, dim=1).numpy(force=True)
-    directions = _directions(width, min(32, max(4, 256 // len(rows))), rows.device)
+    directions, sampled = _random_choices(height, width, rows.dtype, rows.device)
     # With `out`, autocast leaves the product in its dtype.
-    projections = torch.mm(rows, directions.to(rows.dtype), out=rows.new_empty(0)).numpy(force=True)
-    sample = rows[:, :_SAMPLE_WIDTH].index_select(0, _sampled_rows(len(rows), rows.device)).numpy(force=True)
+    projections = torch.mm(rows, directions, out=rows.new_empty(0)).numpy(force=True)
+    sample = rows[:, :_SAMPLE_WIDTH].index_select(0, sampled).numpy(force=True) if keeps_sample else norms[:0]
     squares = _folded(np.square(norms, dtype=float))
+    inner = None if rest is None else sketch_of(rest.reshape(values.shape), keeps_sample=keeps_sample)
     # Copies, since small aligned tensors that outlive large ones keep the heap from reusing their memory.
-    shape, layout = tuple(tensor.shape), (len(rows), width)
-    inner = None if rest is None else sketch_of(rest.reshape(values.shape))
+    shape, layout = tuple(tensor.shape), (height, width)
     return Sketch(shape, layout, _folded(projections).copy(), squares, sample.copy(), is_finite, inner)
 
 
-def has_huge_values(tensor: Tensor) -> bool:
-    """NaN and the infinities count as huge."""
-    return not all(abs(extreme.item()) < HUGE for extreme in tensor.detach().aminmax())
+def _without_huge_values(rows: Tensor, norms: Array) -> Tensor | None:
+    """None unless a gap sets the largest values apart, so that rounding cannot move one to the other side.
 
-
-def _without_huge_values(rows: Tensor) -> Tensor | None:
-    """None unless a gap sets the largest values apart, so that rounding cannot move one to the other side."""
-    sizes = rows.abs().nan_to_num_(torch.finfo(rows.dtype).max)
-    peak = sizes.max().item()
-    is_huge = sizes > peak / 4
-    return rows.masked_fill(is_huge, 0) if sizes.masked_fill_(is_huge, 0).max() < peak / 16 else None
+    NaN and the infinities count as huge. No value exceeds its row's norm, so most rows need no look.
+    """
+    lowest, highest = (extreme.item() for extreme in rows.aminmax())
+    peak = max(-lowest, highest) if math.isfinite(highest - lowest) else torch.finfo(rows.dtype).max
+    if peak < HUGE:
+        return None
+    suspects = torch.from_numpy(np.flatnonzero(~(norms < peak / 16))).to(rows.device)
+    values = rows.index_select(0, suspects)
+    small = values.where(values.abs() <= peak / 4, 0)
+    return rows.index_copy(0, suspects, small) if small.abs().max() < peak / 16 else None
 
 
 def relative_error(first: Array, second: Array) -> float:
@@ -124,10 +129,8 @@ def _folded(rows: Array) -> Array:
 
 
 @functools.lru_cache(32)
-def _directions(width: int, count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).standard_normal((width, count), np.float32)).to(device)
-
-
-@functools.lru_cache(32)
-def _sampled_rows(count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False)).to(device)
+def _random_choices(height: int, width: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The directions to project on, and the rows to keep. Contiguous directions make a CPU's matmul thrice as fast."""
+    directions = np.random.default_rng(0).standard_normal((min(32, max(4, 256 // height)), width), np.float32)
+    sampled = np.random.default_rng(0).choice(height, min(height, _SAMPLE_ROWS), replace=False)
+    return torch.from_numpy(directions).to(device, dtype).T, torch.from_numpy(sampled).to(device)
