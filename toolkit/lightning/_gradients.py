@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from toolkit._backends.lightning import step_to_log
+from toolkit._backends.lightning import after_clipping, step_to_log
 from toolkit._base.arguments import check_factor, check_integer
 from toolkit.lightning._callback import WatchingCallback, log_figures
 from toolkit.params import GradientMonitor
@@ -41,6 +41,7 @@ class GradientCallback(WatchingCallback):
         # One for each optimizer: the norms of a generator's steps say nothing of a discriminator's.
         self._monitors: list[GradientMonitor] = []
         self._hooks = contextlib.ExitStack()
+        self._waits_for_clipping = False
         self._is_in_closure = False
         self._is_checked = False  # whether Lightning has announced the optimizer step that is under way
         self._loss: torch.Tensor | None = None  # summed over the batches of the step
@@ -54,6 +55,10 @@ class GradientCallback(WatchingCallback):
             make(optimizer=own, other_optimizers=[other for other in trainer.optimizers if other is not own])
             for own in trainer.optimizers
         ]
+        # Lightning clips after its last hook. Checking later lets the monitor share that read of the gradients.
+        self._waits_for_clipping = bool(trainer.gradient_clip_val)
+        if self._waits_for_clipping:
+            self._hooks.enter_context(after_clipping(trainer, functools.partial(self._check, trainer)))
         for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:
             hook = functools.partial(self._before_plain_step, trainer)
             self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
@@ -70,7 +75,8 @@ class GradientCallback(WatchingCallback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
-        self._check(trainer, optimizer)
+        if not self._waits_for_clipping:
+            self._check(trainer, optimizer)
         self._is_checked = not self._is_in_closure
 
     def _before_plain_step(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from toolkit._backends.lightning import step_to_log
 from toolkit._base.arguments import check_integer, check_number
+from toolkit._base.patches import patched
 from toolkit.flops import ThroughputMeter
 from toolkit.lightning._callback import WatchingCallback, log_figures
 
@@ -49,11 +50,8 @@ class ThroughputCallback(WatchingCallback):
         for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:  # for use_pl_optimizer=False
             self._hooks.enter_context(optimizer.register_step_post_hook(self._note_step))
         # Lightning tells no callback of a save of the weights alone.
-        own = vars(trainer).get("save_checkpoint")
-        vars(trainer)["save_checkpoint"] = functools.partial(self._save_in_a_pause, trainer.save_checkpoint)
-        self._hooks.callback(
-            lambda: vars(trainer).update(save_checkpoint=own) if own else vars(trainer).pop("save_checkpoint")
-        )
+        save = functools.partial(self._save_in_a_pause, trainer.save_checkpoint)
+        self._hooks.enter_context(patched(trainer, "save_checkpoint", save))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._pause.close()

@@ -9,6 +9,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerControl, Trai
 
 from toolkit._backends.trl import has_equal_rewards
 from toolkit._base.arguments import check_factor, check_integer
+from toolkit._base.patches import patched
 from toolkit.params import GradientMonitor
 from toolkit.trainer._callback import WatchingCallback
 
@@ -56,8 +57,8 @@ class GradientCallback(WatchingCallback):
         # All callbacks are handed the same logs, so those that print them are wrapped until the run ends.
         for callback in self._trainer.callback_handler.callbacks if self._trainer else ():
             if isinstance(callback, (PrinterCallback, ProgressCallback)) and "on_log" not in vars(callback):
-                vars(callback)["on_log"] = functools.partial(_print_without_groups, callback.on_log)
-                self._patches.callback(delattr, callback, "on_log")
+                on_log = functools.partial(_print_without_groups, callback.on_log)
+                self._patches.enter_context(patched(callback, "on_log", on_log))
         self._monitor = self._new_monitor(kwargs)
 
     def on_pre_optimizer_step(

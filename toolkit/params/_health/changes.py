@@ -16,11 +16,16 @@ class ModuleSnapshot:
         for module in modules:
             self._registries += filter(len, [own_children(module), own_parameters(module)])
         self._optimizers = optimizers
-        self._state = self._state_now()
+        self._ids, self._sizes = self._ids_now(), self._sizes_now()
 
     def has_changed(self) -> bool:
-        return self._state_now() != self._state
+        return self.optimizers_have_changed() or self._ids_now() != self._ids
 
-    def _state_now(self) -> tuple[list[int], list[int]]:
-        ids = [id(part) for registry in self._registries for part in registry.values()]
-        return ids, [len(group["params"]) for optimizer in self._optimizers for group in optimizer.param_groups]
+    def optimizers_have_changed(self) -> bool:
+        return self._sizes_now() != self._sizes
+
+    def _ids_now(self) -> list[int]:
+        return [id(part) for registry in self._registries for part in registry.values()]
+
+    def _sizes_now(self) -> list[int]:
+        return [len(group["params"]) for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -80,6 +80,7 @@ class GradientMonitor:
         self._spikes = Spikes(check_factor("spike", spike))
         self._patience = check_integer("patience", patience)
         from toolkit.params._health.batches import BatchLog
+        from toolkit.params._health.clipping import SharingProbe
         from toolkit.params._health.probes import DeepSpeedProbe, Probe
         from toolkit.params._health.updates import Updates
 
@@ -95,7 +96,7 @@ class GradientMonitor:
         if self._uses_deepspeed:
             self._probe: Probe = DeepSpeedProbe(model, zero_optimizer)
         else:
-            self._probe = Probe(model, scaler or getattr(optimizer, "scaler", None), optimizer, others)
+            self._probe = SharingProbe(model, scaler or getattr(optimizer, "scaler", None), optimizer, others)
         self._batches = BatchLog(model)
         # DeepSpeed updates master weights of its own.
         self._updates = None if optimizer is None or self._uses_deepspeed else Updates(optimizer, self._patience)
@@ -185,7 +186,7 @@ class GradientMonitor:
         """Remove the hooks, and let go of the batches."""
         was_never_asked = not (self._is_closed or self._reading) and self._probe.hooks.passes >= self._patience
         self._is_closed = True
-        self._probe.detach()
+        self._probe.close()
         self._batches.detach()
         self._batches.clear()
         if was_never_asked:

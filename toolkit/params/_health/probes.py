@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +40,32 @@ from toolkit.params._statistics import gradient_of
 _SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 4, 1 << 14  # at most, but for the first two tensors
 _ROUNDING = 1.02  # of a norm after clipping in bfloat16
 
-_Gradients = list[Tensor | None]
+Gradients = list[Tensor | None]
+
+
+class Marks(NamedTuple):
+    """The id and the version of each gradient, which show whether it is replaced or written to."""
+
+    ids: list[int]
+    versions: list[int]  # of those that are not None
+
+    @classmethod
+    def of(cls, gradients: Gradients) -> Marks:
+        return cls(list(map(id, gradients)), [version_of(gradient) for gradient in gradients if gradient is not None])
+
+    def writes_to_each_since(self, earlier: Marks) -> int | None:
+        """None unless they are the same tensors, and all were written to equally often."""
+        counts = set(map(operator.sub, self.versions, earlier.versions)) if self.ids == earlier.ids else set()
+        return counts.pop() if len(counts) == 1 else None
+
+    def writes_since(self, earlier: Marks) -> list[float]:
+        """For each gradient. Infinity stands for one that was replaced."""
+        pairs = zip(self._pairs(), earlier._pairs(), strict=True)
+        return [new[1] - old[1] if new[0] == old[0] else math.inf for new, old in pairs]
+
+    def _pairs(self) -> list[tuple[int, int]]:
+        versions = iter(self.versions)
+        return [(key, 0 if key == id(None) else next(versions)) for key in self.ids]
 
 
 class Probe:
@@ -56,7 +82,9 @@ class Probe:
         self._others = others
         self._accelerate_state = getattr(optimizer, "gradient_state", None)
         self._before = NO_NORMS
-        self._marks: list[tuple[int, int]] = []  # of the gradients, as they were measured
+        self._marks = Marks([], [])  # of the gradients, as they were measured
+        self._writes: int | None = None  # to each gradient, from then to the last check, if all had as many
+        self._harmless_writes = 0  # a number of them that is known to mean no edit, or clipping alone
         self.attach()
 
     @property
@@ -90,6 +118,9 @@ class Probe:
     def detach(self) -> None:
         self.hooks.detach()
 
+    def close(self) -> None:
+        self.detach()
+
     def read(self, losses: Sequence[Tensor], group: ProcessGroup | None) -> Reading:
         """Finish the step's measurements and forget them. A collective over `group`, if given."""
         reading = Reading(self._finish(is_quick=True), [], group)
@@ -116,7 +147,7 @@ class Probe:
             gradients = self._latest_gradients()
             if not self.reads_late:
                 self._before = self._unscaled(self._measure(gradients))
-                self._marks = _marks_of(gradients)
+                self._marks = Marks.of(gradients)
 
     def _finish(self, is_quick: bool) -> Measured:
         if self.reads_late and not self.is_sharded:
@@ -126,21 +157,22 @@ class Probe:
             if not self.hooks.has_run:
                 self.attach()  # other parameters may have taken the place of all the hooked ones
             gradients = self._gradients()
+        self._writes = None
         if self._before is NO_NORMS or self.reads_late:
             after = self._measure(gradients)
             before = self._unscaled_by_now(after)
         else:
-            pairs = zip(self._marks, _marks_of(gradients), strict=True)
-            writes = [new[1] - old[1] if new[0] == old[0] and not self.is_sharded else math.inf for old, new in pairs]
-            counts = set(itertools.compress(writes, self._is_present))
-            if is_quick and len(counts) == 1 and math.inf not in writes:
-                before, after = self._before, self._sample(gradients, was_written=counts != {0})
+            marks = Marks.of(gradients)
+            self._writes = None if self.is_sharded else marks.writes_to_each_since(self._marks)
+            if is_quick and self._writes is not None:
+                before, after = self._before, self._sample(gradients, self._writes != self._harmless_writes)
             else:
                 after = self._measure(gradients)
+                writes = [math.inf] * len(gradients) if self.is_sharded else marks.writes_since(self._marks)
                 before = with_edits(self._before, self._unscaled_by_now(after), writes)
         return Measured(self._names, self._sizes, before, after, self.hooks.has_run, is_quick)
 
-    def _sample(self, gradients: _Gradients, was_written: bool) -> Norms:
+    def _sample(self, gradients: Gradients, was_written: bool) -> Norms:
         """NaN unless it has shrunk by one factor. That makes every rank read all again, and needs no wait for a GPU."""
         sample = self._sample_reader.read(gradients)
         if not was_written:
@@ -150,18 +182,22 @@ class Probe:
         low, high = (self._unscaled_by_now(sample).values / earlier).aminmax()
         return sample._replace(values=sample.values.where(high <= _ROUNDING * low.clamp(max=1), math.nan))
 
-    def _latest_gradients(self) -> _Gradients:
+    def _latest_gradients(self) -> Gradients:
         """Those of the parameters that the model has now."""
         if self._is_lazy or self._snapshot.has_changed():
             self.attach()
         return self._gradients()
 
-    def _gradients(self) -> _Gradients:
+    def _gradients(self) -> Gradients:
         if self.is_sharded:
             return list(map(gradient_of, self.entries))
         return [tensor.grad for tensor in self._tensors]
 
-    def _prepare_readers(self, gradients: _Gradients) -> None:
+    def _prepare_readers_if_needed(self, gradients: Gradients) -> None:
+        if [gradient is not None for gradient in gradients] != self._is_present:
+            self._prepare_readers(gradients)
+
+    def _prepare_readers(self, gradients: Gradients) -> None:
         """The sample is the smallest gradients. It is needed because a write through `.data` changes no version."""
         self._is_present = [gradient is not None for gradient in gradients]
         sizes = {index: gradient.numel() for index, gradient in enumerate(gradients) if gradient is not None}
@@ -172,10 +208,10 @@ class Probe:
         sample = smallest[:2] + [index for index in smallest[2:] if sizes[index] <= _SAMPLE_ELEMENTS]
         self._sample_reader = NormReader(gradients, sample)
 
-    def _measure(self, gradients: _Gradients) -> Norms:
-        if [gradient is not None for gradient in gradients] == self._is_present:
-            with contextlib.suppress(RuntimeError):  # some have been resized, cast or moved, or have become sparse
-                return self._reader.read(gradients)
+    def _measure(self, gradients: Gradients) -> Norms:
+        self._prepare_readers_if_needed(gradients)
+        with contextlib.suppress(RuntimeError):  # some have been resized, cast or moved, or have become sparse
+            return self._reader.read(gradients)
         self._prepare_readers(gradients)
         return self._reader.read(gradients)
 
@@ -248,11 +284,6 @@ class DeepSpeedProbe(Probe):
         stacked = torch.stack(peaks).float()
         after = Norms(indices, sizes, stacked.sign() + stacked * 0)  # 0, 1 or NaN, whose squares cannot overflow
         return before, after
-
-
-def _marks_of(gradients: _Gradients) -> list[tuple[int, int]]:
-    """The id and the version of each, which show whether it is replaced or written to."""
-    return [(0, 0) if gradient is None else (id(gradient), version_of(gradient)) for gradient in gradients]
 
 
 def _held_by(optimizers: Sequence[Optimizer]) -> set[int]:
