@@ -5,7 +5,7 @@ thread, with everything on: `optimizer=`, and `to_log` in every tenth step. Ther
 since medians would hide the work that is done only now and then.
 
 - "inside" is the time in the watcher's own code, its hooks included. Clipping is timed with it in every run, and
-  the plain run's is taken off: it is quicker after the monitor has read the gradients, or is done by the monitor.
+  the plain run's is taken off, since the monitor shares its read of the gradients, or does the clipping itself.
 - "in all" is the difference from the plain run, with its standard error. It also has torch's cost of calling the hooks,
   and what the watcher does to the caches, but it needs a quiet machine.
 
@@ -24,6 +24,7 @@ import time
 import types
 import warnings
 
+import accelerate
 import peft
 import pytorch_lightning
 import torch
@@ -42,10 +43,12 @@ from toolkit.params._health import batches, passes
 
 WARM_UP, STEPS, LOG_EVERY = 30, 100, 10
 WORDS, IMAGE_TOKEN = 512, 2
-MONITOR, CLIPPING_MONITOR, METER = "GradientMonitor", "GradientMonitor, max_norm=", "ThroughputMeter"
+MONITOR, METER = "GradientMonitor", "ThroughputMeter"
+CLIPPING_MONITOR, EARLY_MONITOR = "GradientMonitor, max_norm=", "GradientMonitor, before clipping"
 CALLBACKS = {MONITOR: "GradientCallback", METER: "ThroughputCallback"}
 ENTRY_POINTS = {
     torch.nn.utils: ["clip_grad_norm_"],
+    accelerate.Accelerator: ["clip_grad_norm_"],
     GradientMonitor: ["check", "to_log"],
     batches.BatchLog: ["_on_call", "_on_result"],
     passes.BackwardHooks: ["_on_gradient", "_end_pass"],
@@ -150,15 +153,19 @@ def resnet(rows):
 def own_loop(model, data, kind):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-4)
-    monitor = GradientMonitor(model, optimizer=optimizer) if kind in (MONITOR, CLIPPING_MONITOR) else None
+    monitor = GradientMonitor(model, optimizer=optimizer) if kind not in (None, METER) else None
     meter = ThroughputMeter.for_model(model) if kind == METER else None
     for step, batch in enumerate(data):
         loss = model(**batch).loss
         loss.backward()
-        if kind != CLIPPING_MONITOR:
+        if kind == EARLY_MONITOR:  # as in a loop that never clips, it then has no read to share
+            monitor.check(loss)
+        if kind == CLIPPING_MONITOR:
+            monitor.check(loss, max_norm=1.0)
+        else:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        if monitor:
-            monitor.check(loss, max_norm=1.0 if kind == CLIPPING_MONITOR else None)
+        if kind == MONITOR:
+            monitor.check(loss)
         optimizer.step()
         optimizer.zero_grad()
         figures = meter.step() if meter else monitor
@@ -241,7 +248,7 @@ def seconds_of_peers(model, make_batch):
 
 def costs(loop, model, make_batch):
     """For each watcher: the step's time, the watcher's two figures, and what torch's own tool adds."""
-    kinds = [MONITOR, CLIPPING_MONITOR, METER] if loop is own_loop else list(CALLBACKS)
+    kinds = [MONITOR, CLIPPING_MONITOR, EARLY_MONITOR, METER] if loop is own_loop else list(CALLBACKS)
     pipes, runs = {}, []
     for kind in None, *kinds:
         pipes[kind], theirs = multiprocessing.Pipe()

@@ -18,14 +18,15 @@ class Run:
     def __init__(self, extra, delay, period, *, varies=False):
         self.model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
         self.forward, self.teacher = self.model, nn.Linear(64, 64)
-        self.extra, self.delay, self.period, self.varies = extra, delay, period, varies
+        self.extra, self.delay, self.varies = extra, delay, varies
+        self.has_extra = lambda number: number >= START and number % period == 0
         self.now, self.untouched = 0.0, []
 
     def rows(self, number):
         return 8 + self.varies * (number * number % 7)
 
     def step(self, number):
-        extra = self.extra if number >= START and number % self.period == 0 else None
+        extra = self.extra if self.has_extra(number) else None
         self.now += 1 + self.delay * (extra is not None)
         inputs = torch.ones(self.rows(number), 16, requires_grad=True)
         self.teach(extra == "teacher first")
@@ -91,7 +92,7 @@ def test_work_that_recurs_is_counted_from_its_second_time(monkeypatch, extra, va
     assert set(wrong) <= set(range(48, last))
 
 
-@pytest.mark.parametrize(("period", "wrong"), [(1, [START, START + 1]), (16, range(48, 84))])
+@pytest.mark.parametrize(("period", "wrong"), [(1, range(START, START + 3)), (16, range(48, 100))])
 def test_work_that_shows_only_in_the_time_is_found(monkeypatch, period, wrong):
     assert set(Run("teacher last", delay=0.5, period=period).wrong_steps(monkeypatch)) <= set(wrong)
 
@@ -104,6 +105,13 @@ def test_a_regular_wait_is_no_reason_to_count(monkeypatch):
     run = Run("waiting", delay=3, period=5)
     assert run.wrong_steps(monkeypatch) == []
     assert run.untouched[START:].count(False) <= 5
+
+
+def test_a_wait_now_and_then_is_no_reason_to_count(monkeypatch):
+    run = Run("waiting", delay=3, period=1)
+    run.has_extra = {47, 58, 64, 83, 91, 112}.__contains__
+    assert run.wrong_steps(monkeypatch) == []
+    assert run.untouched[START:].count(False) == 1  # one step in 100 is counted anyway
 
 
 def test_two_kinds_of_step_are_both_forecast_in_the_end(monkeypatch):

@@ -14,8 +14,9 @@ were seen lately have one. A step that was not counted has no cost, and counting
 - it made as many autograd nodes as the fit predicts.
 
 It gets its cost later, once a step like it is counted. A step that passes, but takes an unusual time for its FLOPs,
-keeps its forecast, since the cause is usually a wait for data. The next step is then counted, in case the change lasts,
-and so is the step in which it would recur. If a counted step refutes the fit, the forecasts before it lose their cost.
+keeps its forecast, since the cause is usually a wait for data or a busy machine. But after two such steps in a row the
+next is counted, in case the change lasts, and after three at equal intervals so is the one in which it would recur. If
+a counted step refutes the fit, the forecasts before it lose their cost.
 """
 
 import functools
@@ -43,6 +44,7 @@ _TOLERANCE = 1e-6
 _TOLERANCE_WITH_MEDIA = 2e-3  # a convolution with a stride rounds its size, so its cost is not quite linear
 _LARGER_INPUTS = 2  # how far past the largest totals that were counted a function that is not exact is trusted
 _LONGER_ROWS = 1.25  # how far past the longest row that was counted the function is trusted
+_MOST_UNUSUAL = 8  # steps among which a period is looked for
 _UNUSUAL_RATE = 1.25  # how far beyond the quartiles of the recent steps' FLOP/s a step is suspect
 
 
@@ -104,7 +106,8 @@ class _History:
 
     samples: deque[tuple[Observation, Cost]] = field(default_factory=lambda: deque(maxlen=_MEMORY))
     rates: deque[float] = field(default_factory=lambda: deque(maxlen=_MEMORY))  # the FLOP/s of forecast steps
-    harmless_rate: float = math.inf  # that of a slow step which recurs, and was found to have the usual cost
+    # Those of unusual steps that recurred, and were found to have the usual cost.
+    harmless_rates: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_UNUSUAL))
     fit: _Fit | None = None
     longest: int = 0
     owed: int = 0  # steps to count before the next function is looked for
@@ -116,8 +119,8 @@ class _History:
     def is_unusual(self, rate: float) -> bool:
         rates = sorted(self.rates) or [rate]
         self.rates.append(rate)
-        low, high = rates[len(rates) // 4], rates[-1 - len(rates) // 4]
-        return not min(low, self.harmless_rate) / _UNUSUAL_RATE <= rate <= high * _UNUSUAL_RATE
+        usual = rates[len(rates) // 4], rates[-1 - len(rates) // 4], *self.harmless_rates
+        return not min(usual) / _UNUSUAL_RATE <= rate <= max(usual) * _UNUSUAL_RATE
 
 
 class Forecast:
@@ -128,13 +131,15 @@ class Forecast:
         self._unexplained: list[Observation] = []  # steps without a cost
         self._unconfirmed: list[Observation] = []  # forecasts since the last counted step
         self._gap = self._uncounted = 0
-        self._suspect: Observation | None = None  # the last forecast step that took an unusual time
+        self._unusual: deque[int] = deque(maxlen=_MOST_UNUSUAL)  # the last forecast steps that took an unusual time
+        self._suspect: Observation | None = None  # the one of them that a counted step is to confirm
         self._recurrence = 0  # the step in which that would happen again
 
     def should_count(self, number: int) -> bool:
         self._unexplained = [step for step in self._unexplained if number - step.number <= _MEMORY]
         fits = [history.fit for history in self._histories.values() if number - history.last_seen <= _MEMORY]
-        is_due = self._uncounted >= self._gap or number == self._recurrence
+        # On a GPU results come late, so the step of the recurrence may be past.
+        is_due = self._uncounted >= self._gap or (self._suspect is not None and number >= self._recurrence)
         should_count = is_due or bool(self._unexplained) or not (fits and all(fits))
         self._uncounted = 0 if should_count else self._uncounted + 1
         return should_count
@@ -159,12 +164,12 @@ class Forecast:
                 history.owed = _SPARE_SAMPLES
 
         unconfirmed, self._unconfirmed = self._unconfirmed, []
-        if self._suspect is not None and step.number == self._recurrence:
+        if self._suspect is not None and step.number >= self._recurrence:
+            suspect, self._suspect = self._suspect, None
             if is_refuted:
-                self._withdraw([self._suspect])
-                unconfirmed = [each for each in unconfirmed if each.number > self._suspect.number]
+                unconfirmed = [suspect, *(each for each in unconfirmed if each.number > suspect.number)]
             else:
-                history.harmless_rate = max(step.rate, self._suspect.rate)
+                history.harmless_rates.append(max(step.rate, suspect.rate))
         elif self._suspect in unconfirmed:  # if the work changed, it did so there
             unconfirmed = unconfirmed[unconfirmed.index(self._suspect) :]
         has_explained = self._explain_by(step, history)
@@ -174,6 +179,7 @@ class Forecast:
 
     def forget(self) -> None:
         self._histories.clear()
+        self._suspect = None
 
     def fill_in(self, step: Observation) -> None:
         """Give its cost to a step that was not counted, if it passes the checks."""
@@ -185,9 +191,17 @@ class Forecast:
             self._unexplained.append(step)
             return
         self._unconfirmed.append(step)
-        if history.is_unusual(step.rate) and self._suspect not in self._unconfirmed:  # on a GPU, results come late
-            self._recurrence = 0 if self._suspect is None else 2 * step.number - self._suspect.number
-            self._suspect, self._gap = step, 0
+        if history.is_unusual(step.rate):
+            self._follow_up(step)
+
+    def _follow_up(self, step: Observation) -> None:
+        """Have a later step counted, if this unusual one is part of a pattern."""
+        earlier = set(self._unusual)
+        self._unusual.append(step.number)
+        if step.number - 1 in earlier and len(self._unconfirmed) > 1:
+            self._suspect, self._recurrence = self._unconfirmed[-2], step.number + 1
+        elif periods := [step.number - last for last in earlier if 2 * last - step.number in earlier]:
+            self._suspect, self._recurrence = step, step.number + min(periods)
 
     def _history_of(self, step: Observation) -> _History:
         history = self._histories[step.kind]
