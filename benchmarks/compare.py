@@ -39,7 +39,9 @@ def main():
     eager = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="eager")
     faulty = copy.deepcopy(first)
     faulty.model.layers[2].input_layernorm.variance_epsilon = 1e-3
-    faulty_port = copy.deepcopy(eager)  # other operators and a faint fault: the verdict is close, and takes a fourth pass
+    faulty_port = copy.deepcopy(
+        eager
+    )  # other operators and a faint fault: the verdict is close, and takes a fourth pass
     faulty_port.model.layers[2].input_layernorm.variance_epsilon = 1e-3
     for title, second, length in [
         ("eager against sdpa", eager, 32),

@@ -158,3 +158,19 @@ def test_manual_optimization_is_watched_with_either_optimizer(use_pl_optimizer):
         trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=4))
     assert module.layer.weight.isfinite().all()
     assert {"mfu", "grad_norm/layer.weight", "update_ratio/layer.weight"} <= trainer.callback_metrics.keys()
+
+
+def test_it_shares_lightnings_clipping_and_still_stops_before_the_step():
+    network, hooked = nn.Linear(2, 1, bias=False), []
+
+    def step(module, factor):
+        hooked.append(bool(network.weight._post_accumulate_grad_hooks))
+        return scaled_sum(module, factor)
+
+    trainer = fit(network, step, [1, 2, 3, 4], gradient_clip_val=0.1, log_every_n_steps=1)
+    assert trainer.callback_metrics["grad_norm_before_clipping"].item() == pytest.approx(4 * 2**0.5)
+    assert hooked == [True, True, False, False]
+    assert "_clip_gradients" not in vars(trainer.precision_plugin)
+    with pytest.raises(NonFiniteGradientError, match="at step 4.*before clipping"):
+        fit(network, step, [1, 1, 1, float("nan")], gradient_clip_val=0.1)
+    assert network.weight.isfinite().all()

@@ -1,9 +1,11 @@
 """Sharing one read of the gradients with the loop's own `clip_grad_norm_`.
 
 A read costs more than all the rest of the monitor, and most loops make one anyway, to clip. So the probe watches one
-step with its hooks while it also listens to `clip_grad_norm_`. If the loop clips all the gradients just once, and edits
+step with its hooks while it also listens to `clip_grad_norm_`. If the loop clips all the gradients together, and edits
 them neither before nor after, the hooks are removed and the norms come from the clipping. At the first step that goes
 otherwise, the hooks return for good.
+
+The gradients' version counters tell these cases apart: clipping adds the same number to each, and `unscale_` none.
 """
 
 from __future__ import annotations
@@ -23,36 +25,33 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from toolkit._backends.torch.clipping import TOTAL_NORM, telling
+from toolkit._backends.torch.compiler import count_compilations
 from toolkit._tracing.isolation.switches import original_of, replaced
 from toolkit.params._health.norms import NO_NORMS, Norms, norm_of
-from toolkit.params._health.probes import Gradients, Marks, Probe
+from toolkit.params._health.probes import Marks, Probe
 from toolkit.params._health.reading import Reading
 
 _STEPS_BETWEEN_LOOKS = 16  # at the model's modules, while the clipping shows no new parameter
 _AGREEMENT = 1e-4  # between torch's norm and ours. A CPU adds up a very large tensor less precisely than that.
 
-
-class _Listeners(threading.local):
-    def __init__(self) -> None:
-        self.probes: list[weakref.ref[SharingProbe]] = []
-
-    def tell(self, gradients: list[Tensor], norms: Tensor | None) -> None:
-        for reference in self.probes.copy():
-            if (probe := reference()) is not None:
-                probe.on_clip(gradients, norms)
-
-
-_listeners = _Listeners()  # only the latest replacement runs, so it tells them all
+_listeners: list[weakref.ref[SharingProbe]] = []
 
 
 class SharingProbe(Probe):
+    """A probe whose first step is a usual one, whose second is the trial, and which shares from the third."""
+
     def __init__(
         self, model: Module, scaler: GradScaler | None, optimizer: Optimizer | None, others: Sequence[Optimizer]
     ) -> None:
         self._stage: Literal["new", "trial", "sharing", "over"] = "new"
         self._verdicts: list[bool] = []  # on each call of `clip_grad_norm_` in the trial's step
         self._reads = 0
+        self._compilations = 0  # in the process, as the last backward pass ended
+        self._thread = threading.current_thread()
+        self._order: list[int] = []  # the entries in the order of the clipping, if that takes all that have a gradient
+        self._blank = NO_NORMS  # with the indices and sizes of those
         self._listening = contextlib.ExitStack()
+        weakref.finalize(self, self._listening.close)  # a monitor that is dropped must not linger
         super().__init__(model, scaler, optimizer, others)
 
     def close(self) -> None:
@@ -64,10 +63,14 @@ class SharingProbe(Probe):
         reading = super().read(losses, group)
         has_passed, self._verdicts = set(self._verdicts) == {True}, []
         self._reads += 1
-        if self._stage == "new" and self._writes is not None:
-            self._begin_trial()
-        elif self._stage == "trial" and reading.is_healthy:  # a step that overflows proves nothing
-            if has_passed and self._writes is not None and reading.is_quick:
+        if self._stage == "new" and self._compilations != count_compilations():
+            self._stage = "over"  # the clipping may be compiled, and listening would have it compiled again
+        elif self._stage == "new" and self._writes is not None:
+            self._stage = "trial"
+        elif self._stage == "trial":
+            if not reading.is_healthy:  # a step that overflows proves nothing
+                self._listening.close()
+            elif has_passed and self._writes is not None and reading.is_quick:
                 self._stage, self._harmless_writes = "sharing", self._writes
                 self.detach()
             else:
@@ -78,47 +81,61 @@ class SharingProbe(Probe):
 
     def on_clip(self, clipped: list[Tensor], values: Tensor | None) -> None:
         """These gradients are about to be clipped. `values` are their norms, where those are known."""
-        gradients = self._gradients()
-        indices = _indices_of(clipped, gradients)
-        if None in indices or self._snapshot.optimizers_have_changed() or not self._reads % _STEPS_BETWEEN_LOOKS:
-            gradients = self._latest_gradients()
-            indices = _indices_of(clipped, gradients)
-        if indices.count(None) == len(indices):
-            return  # they are another model's
-        marks = Marks.of(gradients)
+        marks = Marks.of(self._gradients())
+        if not self._is_as_before(clipped, marks):
+            if threading.current_thread() is self._thread or _overlap(clipped, marks):  # or ours may be in use
+                marks = Marks.of(self._latest_gradients())
+            if not _overlap(clipped, marks):
+                return  # they are another model's
+            self._learn_order(clipped, marks)
         writes = None if self._before is NO_NORMS else marks.writes_to_each_since(self._marks)
-        is_whole = None not in indices and len(set(indices)) == len(indices) == len(marks.versions)
         norms = None
-        if values is not None and is_whole:
-            self._prepare_readers_if_needed(gradients)
-            order = np.array(indices, np.int64)
-            norms = self._unscaled_by_now(Norms(order, self._sizes[order], values.float()))
+        if values is not None and self._order:
+            norms = self._unscaled_by_now(self._blank._replace(values=values.float()))
 
         if self._stage == "trial":
-            is_unedited = writes == 0 or (writes == 1 and self.skips_overflows)  # `unscale_` may count as a write
-            self._verdicts.append(is_unedited and norms is not None and self._agrees(norms, clipped[0].dtype))
-            self._marks = marks if self._verdicts[-1] else self._marks
+            self._verdicts.append(writes == 0 and norms is not None and self._agrees(norms, clipped[0].dtype))
         elif not writes or writes != self._harmless_writes:  # or else they have been clipped already
             self.hooks.has_run, self._marks = True, marks
-            self._before = norms or self._unscaled_by_now(self._measure(gradients))
+            self._before = norms or self._unscaled_by_now(self._measure(self._gradients()))
             if norms is None:
                 self._stop_listening()
+
+    def _is_as_before(self, clipped: list[Tensor], marks: Marks) -> bool:
+        """Whether these are all the gradients, in the known order. Then a new parameter is unlikely."""
+        is_due = not self._reads % _STEPS_BETWEEN_LOOKS or self._snapshot.optimizers_have_changed()
+        is_whole = len(self._order) == len(marks.versions) > 0
+        return is_whole and not is_due and [marks.ids[index] for index in self._order] == list(map(id, clipped))
+
+    def _learn_order(self, clipped: list[Tensor], marks: Marks) -> None:
+        indices = {key: index for index, key in enumerate(marks.ids)}
+        order = [indices[id(tensor)] for tensor in clipped if id(tensor) in indices]
+        self._order = order if len(set(order)) == len(clipped) == len(marks.versions) else []
+        self._prepare_readers_if_needed(self._gradients())
+        self._blank = NO_NORMS._replace(indices=np.array(order, np.int64), sizes=self._sizes[order])
 
     def _agrees(self, norms: Norms, dtype: torch.dtype) -> bool:
         tolerance = max(_AGREEMENT, torch.finfo(dtype).eps)
         return torch.allclose(norm_of(norms.values), norm_of(self._before.values), rtol=tolerance, atol=0)
 
+    def _on_backward_end(self) -> None:
+        self._compilations = count_compilations()
+        super()._on_backward_end()
+        if self._stage == "trial":
+            self._listen()
+
     def _hook(self) -> None:
+        self._order = []
         if self._stage != "sharing":
             super()._hook()
 
-    def _begin_trial(self) -> None:
-        self._stage, reference = "trial", weakref.ref(self)
-        weakref.finalize(self, self._listening.close)  # a monitor that is dropped must not linger
-        _listeners.probes.append(reference)
-        self._listening.callback(_listeners.probes.remove, reference)
-        replacements = [(*place, telling(original_of(*place), _listeners.tell)) for place in TOTAL_NORM]
-        self._listening.enter_context(replaced(replacements))
+    def _listen(self) -> None:
+        self._listening.close()
+        reference = weakref.ref(self)
+        _listeners.append(reference)
+        self._listening.callback(_listeners.remove, reference)
+        replacements = [(*place, telling(original_of(*place), _tell_listeners)) for place in TOTAL_NORM]
+        self._listening.enter_context(replaced(replacements, applies=lambda: True))
 
     def _stop_listening(self) -> None:
         was_sharing, self._stage, self._harmless_writes = self._stage == "sharing", "over", 0
@@ -127,6 +144,12 @@ class SharingProbe(Probe):
             self._hook()
 
 
-def _indices_of(tensors: list[Tensor], gradients: Gradients) -> list[int | None]:
-    indices = dict(zip(map(id, gradients), range(len(gradients)), strict=True))
-    return list(map(indices.get, map(id, tensors)))
+def _tell_listeners(tensors: list[Tensor], norms: Tensor | None) -> None:
+    """Only the latest replacement runs, so it serves all the monitors."""
+    for reference in _listeners.copy():
+        if (probe := reference()) is not None:
+            probe.on_clip(tensors, norms)
+
+
+def _overlap(tensors: list[Tensor], marks: Marks) -> bool:
+    return not set(marks.ids).isdisjoint(map(id, tensors))
