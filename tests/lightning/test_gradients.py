@@ -171,6 +171,6 @@ def test_it_shares_lightnings_clipping_and_still_stops_before_the_step():
     assert trainer.callback_metrics["grad_norm_before_clipping"].item() == pytest.approx(4 * 2**0.5)
     assert hooked == [True, True, False, False]
     assert "_clip_gradients" not in vars(trainer.precision_plugin)
-    with pytest.raises(NonFiniteGradientError, match="at step 4.*before clipping"):
+    with pytest.raises(NonFiniteGradientError, match=r"at step 4.*before clipping"):
         fit(network, step, [1, 1, 1, float("nan")], gradient_clip_val=0.1)
     assert network.weight.isfinite().all()
