@@ -25,8 +25,7 @@ def renamed(names: Collection[str], rename: Rename | None) -> dict[str, str]:
     else:
         new_names = {name: name for name in names}
         for old, new in (rename or {}).items():
-            targets = [name for name in names if _replaced(name, old, new) != name] or names
-            before, new_names = new_names, new_names | {name: _replaced(new_names[name], old, new) for name in targets}
+            before, new_names = new_names, _with_rule(new_names, old, new)
             if new_names == before and old != new:
                 raise ValueError(
                     f"rename has {old!r}, which is in no saved name. It takes whole parts between dots, such as "
@@ -38,10 +37,20 @@ def renamed(names: Collection[str], rename: Rename | None) -> dict[str, str]:
     return new_names
 
 
+def _with_rule(new_names: dict[str, str], old: str, new: str) -> dict[str, str]:
+    """`new_names`, by their saved names, after one more rule."""
+    parts = _between_dots(old)
+    targets = [name for name in new_names if parts in f".{name}."] or new_names
+    return new_names | {name: _replaced(new_names[name], old, new) for name in targets}
+
+
+def _between_dots(parts: str) -> str:
+    return f".{parts.strip('.')}." if parts.strip(".") else "."
+
+
 def _replaced(name: str, old: str, new: str) -> str:
     """`name` with the first run of the parts `old` replaced. If `old` is empty, `new` becomes a prefix."""
-    old, new = (f".{parts.strip('.')}." if parts.strip(".") else "." for parts in (old, new))
-    return f".{name}.".replace(old, new, 1)[1:-1]
+    return f".{name}.".replace(_between_dots(old), _between_dots(new), 1)[1:-1]
 
 
 def suggest_rename(saved: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
@@ -51,23 +60,26 @@ def suggest_rename(saved: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tu
     """
 
     def agreeing(rule: tuple[str, str]) -> int:
-        return len({new for name, shape in saved.items() if wanted.get(new := _replaced(name, *rule)) == shape})
+        return len({new for name, new in _with_rule(new_names, *rule).items() if wanted.get(new) == saved[name]})
 
     rules: dict[str, str] = {}
+    new_names = {name: name for name in saved}
     while len(rules) < _MOST_SUGGESTIONS:
-        unexpected = [name for name in saved if name not in wanted]
-        missing = [name for name in wanted if name not in saved]
+        shapes = {new: saved[name] for name, new in new_names.items()}
+        unexpected = [name for name in shapes if name not in wanted]
+        missing = [name for name in wanted if name not in shapes]
         one_of_each_kind = {re.sub(r"\d+", "", name): name for name in unexpected}
         candidates = [("", "")]  # which changes nothing, and wins unless another does better
         for name in itertools.islice(one_of_each_kind.values(), 2 * _MOST_SUGGESTIONS):
-            partner = _most_alike(name, [other for other in missing if wanted[other] == saved[name]])
-            if partner and name == _most_alike(partner, [other for other in unexpected if saved[other] == saved[name]]):
+            partner = _most_alike(name, [other for other in missing if wanted[other] == shapes[name]])
+            rivals = [other for other in unexpected if shapes[other] == shapes[name]]
+            if partner and name == _most_alike(partner, rivals):
                 candidates += [rule for rule in _differences(name, partner) if rule[0] not in rules]
         old, new = max(dict.fromkeys(candidates), key=agreeing)
         if old == new:
             break
         rules[old] = new
-        saved = {_replaced(name, old, new): shape for name, shape in saved.items()}
+        new_names = _with_rule(new_names, old, new)
     return rules
 
 
