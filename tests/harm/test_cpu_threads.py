@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 SCRIPT = """
-import os, signal, torch
+import os, signal, threading, torch
 from toolkit.checks import compare_outputs
 
 torch.set_num_threads(3)
@@ -21,9 +21,15 @@ for flushes in False, True:
     assert figures() == before
 torch.set_flush_denormal(False)
 
+is_inside, may_end = threading.Event(), threading.Event()
+slow = torch.nn.Linear(8, 8)
+slow.register_forward_hook(lambda *_: is_inside.set() or may_end.wait() and None)
+threading.Thread(target=compare_outputs, args=[slow, slow, torch.rand(4, 8)]).start()
+is_inside.wait()
 if not os.fork():
     signal.alarm(30)
     os._exit(not compare_outputs(model, model, torch.rand(4, 8)).same)
+may_end.set()
 assert os.wait()[1] == 0, "a forked process hangs or fails"
 """
 

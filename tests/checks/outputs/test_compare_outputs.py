@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import random
 
@@ -148,6 +149,101 @@ def test_an_offset_that_cancels_out_and_makes_rounding_coarser(offset):
     shifted[0].bias.data += offset
     assert compare_outputs(plain, shifted, X).same
     assert compare_outputs(shifted, plain, X).same
+
+
+class PreNormBlock(Block):
+    def __init__(self):
+        super().__init__(fused=False)
+        self.second_norm, self.attend = nn.LayerNorm(32), F.scaled_dot_product_attention
+
+    def forward(self, x):
+        normed = self.norm(x)
+        x = x + self.out(self.attend(*(layer(normed) for layer in self.projections)))
+        return x + self.mlp(self.second_norm(x))
+
+
+def centre_the_residual_stream(model):
+    for layer in [model[0], *(layer for block in model[1:-1] for layer in (block.out, block.mlp[2]))]:
+        layer.weight.data -= layer.weight.mean(0)
+        layer.bias.data -= layer.bias.mean()
+
+
+def drop_the_key_biases(model):
+    for block in model[1:-1]:
+        block.projections[1].bias.data.zero_()
+
+
+def reorder_queries_and_keys(model):
+    for block in model[1:-1]:
+        for weight in block.projections[:2].parameters():
+            weight.data = weight.data.flip(0)
+
+
+@pytest.mark.parametrize("rewrite", [centre_the_residual_stream, drop_the_key_biases, reorder_queries_and_keys])
+@pytest.mark.parametrize(
+    ("bug", "module"),
+    [
+        (lambda model: model[3].mlp[2].bias.data.zero_(), "3.mlp.2"),
+        (lambda model: setattr(model[2].mlp[1], "approximate", "tanh"), "2.mlp.1"),
+        (lambda model: setattr(model[2], "attend", functools.partial(model[2].attend, is_causal=True)), "2"),
+        (lambda model: [each.data.mul_(4) for each in model[0].parameters()], "0"),  # which the first norm hides
+    ],
+)
+def test_a_bug_behind_a_harmless_rewrite(rewrite, bug, module):
+    model = nn.Sequential(nn.Linear(32, 32), *(PreNormBlock() for _ in range(3)), nn.LayerNorm(32))
+    other = copy.deepcopy(model)
+    rewrite(other)
+    assert compare_outputs(model, other, X).same
+    bug(other)
+    assert compare_outputs(model, other, X).module == compare_outputs(other, model, X).module == module
+
+
+def test_a_rewrite_that_hides_a_faint_bug_is_said_to_cancel_out():
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8, bias=False))
+    other = nn.Sequential(copy.deepcopy(model[0]), nn.GELU("tanh"), copy.deepcopy(model[2]))
+    for weight, dim in (other[0].weight, 0), (other[0].bias, 0), (other[2].weight, 1):
+        weight.data = weight.data.flip(dim)
+    assert "cancels out later" in compare_outputs(model, other, X).notes[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ties_are_broken_alike_among_experts_in_another_order(seed):
+    torch.manual_seed(seed)
+
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.experts = nn.Parameter(torch.randn(4, 32) / 300), nn.Parameter(torch.randn(4, 32))
+
+        def forward(self, x):
+            scores, chosen = (x @ self.router.T).softmax(-1).topk(2)
+            return (scores[..., None] * self.experts[chosen]).sum(-2)
+
+    model = Mixture()
+    other = copy.deepcopy(model).bfloat16()
+    for weight in other.parameters():
+        weight.data = weight.data[[2, 0, 3, 1]]
+    assert compare_outputs(model, other, torch.randn(200, 32)).same
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [(lambda x: x.argmax(-1), lambda x: x.argmin(-1)), (torch.fft.rfft, lambda x: torch.fft.rfft(x, norm="ortho"))],
+)
+def test_a_child_that_returns_no_floats_is_named(right, wrong):
+    layer = nn.Linear(32, 32)
+    assert (
+        compare_outputs(nn.Sequential(layer, Function(right)), nn.Sequential(layer, Function(wrong)), X).module == "1"
+    )
+
+
+def test_what_was_let_pass_is_noted():
+    layer = nn.Linear(32, 32)
+    assert "[2, 12, 32] and [24, 32]" in compare_outputs(layer, Function(lambda y: y.flatten(0, 1), layer), X).notes[0]
+    assert "lower precision" in compare_outputs(layer, Function(lambda y: y.half().float(), layer), X).notes[0]
+    assert not compare_outputs(layer, copy.deepcopy(layer).half(), X, gradients=True).notes
+    layer.weight.register_hook(lambda gradient: 2 * gradient)
+    assert "register_hook" in compare_outputs(layer, layer, X, gradients=True).notes[0]
 
 
 def test_batch_norm_folded_into_the_convolution():

@@ -50,6 +50,10 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 """A count of the tensor's changes in place. A tensor made in inference mode has none, and raises."""
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def node_of(tensor: Tensor) -> Node | None:
     return tensor.grad_fn  # type: ignore[return-value]
 

@@ -13,6 +13,7 @@ a kernel that bypasses torch's dispatcher can get past it.
 import contextlib
 import contextvars
 import functools
+import os
 import sys
 import threading
 import traceback
@@ -54,7 +55,7 @@ _Arguments = TypeVarTuple("_Arguments")
 
 _LARGEST_CLONED = 2**20  # bytes. A small buffer is cloned at once, in case it is written to through numpy or Triton.
 # One sandbox runs at a time. The GIL leaves little to gain, and libraries patch globals while they build a model.
-_turn = threading.Lock()
+_turns: dict[int, threading.Lock] = {}  # by process, since a fork copies a lock without the thread that holds it
 _inside = threading.local()
 _storage_id = quick_storage_id()
 
@@ -74,7 +75,8 @@ class Sandbox(DispatchMode):
         """`work`, called with copies of `arguments`. It must return no tensor of the sandbox."""
         outcome: Future[_Result] = Future()
         settings = self._inherited_settings()
-        turn = contextlib.nullcontext() if getattr(_inside, "is_true", False) else _turn  # a hook may start a trace
+        is_nested = getattr(_inside, "is_true", False)  # a hook may start a trace
+        turn = contextlib.nullcontext() if is_nested else _turns.setdefault(os.getpid(), threading.Lock())
 
         def main() -> None:
             _inside.is_true = True

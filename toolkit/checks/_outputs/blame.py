@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from toolkit._names.patterns import is_index
 from toolkit.checks._outputs.pairing import DIFFERS, Difference, Pair, pair_of
 from toolkit.checks._outputs.recording import Activation, Gradient, Place
 from toolkit.checks._outputs.sketch import Sketch
 
 # In multiples of the rounding.
 _AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, diluted by a residual
+_GROSS = 10 * DIFFERS
 _BEYOND_DOUBT = 300.0
 GRADIENT_DIFFERS = 8.0  # hundreds are tested, some of them small
 
@@ -32,10 +34,11 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
     """The earliest difference that reaches an output, or None if the outputs are the same.
 
     The search goes back from the outputs, and stops wherever the models agree. So a difference that cancels out, such
-    as a scale that has moved from one module into the next, is not blamed.
+    as a scale that has moved from one module into the next, is not blamed. If a bug lies behind such a difference, the
+    search reaches both, and the first is passed over only where it is seen to cancel out.
     """
     found = [pair for pair in outputs if pair.ratio > DIFFERS]
-    is_faint = all(pair.ratio < 10 * DIFFERS for pair in found)
+    is_faint = all(pair.ratio < _GROSS for pair in found)
     stack = [pair.first for pair in found]
     reached = set(stack)
     while stack:
@@ -44,7 +47,44 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
             if parent not in pairs or pairs[parent].ratio > (_AGREES if is_faint else DIFFERS):
                 stack.append(parent)
                 found += [pairs[parent]] if parent in pairs and pairs[parent].ratio > DIFFERS else []
-    return min(found, key=lambda pair: pair.first.index, default=None)
+    harmless = _cancelled_in_other_layers(reached, pairs) | _cancelled_on_the_way(reached, pairs)
+    return min(found, key=lambda pair: (pair.first in harmless, pair.first.index), default=None)
+
+
+def _cancelled_in_other_layers(reached: set[Activation], pairs: Mapping[Activation, Pair]) -> set[Activation]:
+    """Those that differ in an earlier layer too, with no effect, like queries and keys with reordered features."""
+    since: dict[object, int] = {}
+    for one, pair in sorted(pairs.items(), key=lambda item: item[0].index):
+        if pair.ratio > _GROSS and one not in reached:
+            since.setdefault(_role(one), one.index)
+    return {one for one in reached if since.get(_role(one), math.inf) < one.index} if since else set()
+
+
+def _role(activation: Activation) -> object:
+    module, side, count = activation.places[0]
+    return tuple(part for part in module.split(".") if not is_index(part)), module.rpartition(".")[2], side, count
+
+
+def _cancelled_on_the_way(reached: set[Activation], pairs: Mapping[Activation, Pair]) -> set[Activation]:
+    """Those that lead to tensors which agree again, as does a residual stream that lacks its mean, behind each norm.
+
+    One such tensor is no proof: the first norm also hides a wrong scale of the embeddings. So each tensor that is made
+    from a harmless one must lead to one too, except at the end of a harmless chain.
+    """
+
+    def is_gross(one: Activation) -> bool:
+        return one in pairs and pairs[one].ratio > _BEYOND_DOUBT
+
+    # A tensor with no error at all, such as the zeros of a new adapter, may not depend on what it is made from.
+    agreeing = [one for one, pair in pairs.items() if 0 < pair.ratio <= _AGREES and all(map(is_gross, one.parents))]
+    stack, cancelled = list(agreeing), set(agreeing)
+    while stack:
+        parents = stack.pop().parents - cancelled
+        cancelled |= parents
+        stack += parents
+    leaking = {parent for one in reached - cancelled for parent in one.parents}
+    harmless = cancelled - leaking
+    return harmless | {one for one in cancelled if any(map(is_gross, one.parents & harmless))}
 
 
 def changed_in_passing(

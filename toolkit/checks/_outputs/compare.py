@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,7 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
         ValueError: Both models return nothing but NaN, or one is a peft model that holds the other.
         UnsupportedModelError: A model's weights are sharded, offloaded or on the meta device.
     """
+    from toolkit._backends.torch.autograd import has_gradient_hooks
     from toolkit.checks._outputs import blame, symptoms
     from toolkit.checks._outputs.pairing import by_place, pair_activations
     from toolkit.checks._outputs.recording import measure_rounding
@@ -73,7 +75,7 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
             pairs |= {culprit.first: inner.get(culprit.first, culprit), earlier.first: earlier}
             culprit = earlier
     rows = [_row(pair, culprit) for pair in sorted(pairs.values(), key=lambda pair: pair.first.index)]
-    notes = list(_unchecked(ours, theirs, outputs))
+    notes = [*_unchecked(ours, theirs, outputs), *_coarser_inside(ours, theirs, epsilon)]
     if culprit is None and (blind_spot := _blind_spot(rows)):
         notes.append(blind_spot)
         warn_at_caller(f"no difference was found, but the comparison is inconclusive: {blind_spot}")
@@ -85,12 +87,16 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
         looks += symptoms.symptoms_of_values(one.sketch, other.sketch, culprit.features, culprit.rounding, inputs)
         if culprit.features is None:
             looks += symptoms.symptoms_of_modules(first.get_submodule(module), second.get_submodule(other.module))
+        if 0.1 < culprit.error < math.inf and all(pair.error < culprit.error / 1000 for pair in outputs.values()):
+            notes.append("nearly all of this difference cancels out later. If it is meant, the bug is behind it")
         notes += ["the gradients were not compared, since the forward passes differ"] if gradients else []
     elif gradients:
         backward = blame.pair_gradients(pairs.values())
         wrong = blame.first_gradient_difference(backward)
         rows += [_gradient_row(pair, wrong) for pair in backward]
         notes += _unchecked_gradients(ours, backward)
+        if any(map(has_gradient_hooks, [*first.parameters(), *second.parameters()])):
+            notes.append("hooks that were put on parameters with register_hook were not run")
         if wrong is not None:
             module, sketch, other_sketch = wrong.first.module, wrong.first.sketch, wrong.second.sketch
             if sketch and other_sketch:
@@ -185,6 +191,15 @@ def _unchecked(ours: Recording, theirs: Recording, outputs: dict[str, Pair]) -> 
     for key, pair in outputs.items():
         if not (pair.first.sketch.is_finite or pair.second.sketch.is_finite):
             yield f"both models have NaN in {key or 'their result'}"
+        if pair.first.sketch.shape != pair.second.sketch.shape and pair.error < math.inf:
+            shapes = f"{list(pair.first.sketch.shape)} and {list(pair.second.sketch.shape)}"
+            yield f"the shapes of {key or 'the results'} are {shapes}; only the values were compared, in order"
+
+
+def _coarser_inside(ours: Recording, theirs: Recording, epsilon: float) -> Iterator[str]:
+    for side, recording in {"first": ours, "second": theirs}.items():
+        if recording.epsilon > epsilon:
+            yield f"part of the {side} model runs in a lower precision than the weights have, which counts as rounding"
 
 
 def _blind_spot(rows: list[OutputRow]) -> str | None:

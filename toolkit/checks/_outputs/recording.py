@@ -30,7 +30,7 @@ from toolkit._backends.torch.dispatch import (
     tree_map_only,
 )
 from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
-from toolkit.checks._outputs.rounding import Jitter, epsilon_of, is_rounded, representable, with_ties_broken_as
+from toolkit.checks._outputs.rounding import Choice, Jitter, epsilon_of, is_rounded, representable, with_ties_broken_as
 from toolkit.checks._outputs.sketch import Sketch, sketch_of
 
 _RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
@@ -69,12 +69,12 @@ class Recording:
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
-    choices: list[Tensor] = field(default_factory=list)  # the indices that each `topk` gave
+    choices: list[Choice] = field(default_factory=list)
     operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
 
 
-def record(model: Module, inputs: object, ties: tuple[list[Tensor], float], roots: Sequence[str] = ()) -> Recording:
+def record(model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Sequence[str] = ()) -> Recording:
     """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them.
 
     With `roots`, a backward pass starts from the outputs of those names.
@@ -100,7 +100,7 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
 
 class _Recorder(Sandbox):
     def __init__(
-        self, model: Module, roots: Sequence[str], ties: tuple[list[Tensor], float], jitter: Jitter | None
+        self, model: Module, roots: Sequence[str], ties: tuple[list[Choice], float], jitter: Jitter | None
     ) -> None:
         super().__init__(lone_draw=None)
         self._model, self._gradients, self._jitter = model, bool(roots), jitter
@@ -108,6 +108,7 @@ class _Recorder(Sandbox):
         self._recording = Recording(roots)
         self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
         self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
+        self._makers: dict[int, str] = {}  # by storage: the module that returned it, if that made no activation
         self._calls: list[tuple[str, list[Gradient]]] = []  # the modules that are running
         self._counts: Counter[tuple[str, str]] = Counter()
         self._watched: set[int] = set()  # parameters, by id
@@ -139,7 +140,8 @@ class _Recorder(Sandbox):
             outputs = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, Tensor) and _is_plain(leaf)}
             with modes_suspended():
                 for key, tensor in outputs.items():
-                    self._recording.outputs[key] = self._note(tensor, names[model], names[model], "output")
+                    maker = self._makers.get(storage_of(tensor), names[model])
+                    self._recording.outputs[key] = self._note(tensor, maker, names[model], "output")
                 latest = frozenset([*self._recording.outputs.values(), *self._recording.activations[-3:]])
                 for key, leaf in leaves.items():
                     if key not in outputs and leaf is not None:
@@ -198,13 +200,14 @@ class _Recorder(Sandbox):
     def _choose(self, scores: Tensor, dim: int, chosen: Tensor) -> tuple[Tensor, Tensor]:
         if (earlier := next(self._earlier_choices, None)) is not None and scores.is_floating_point():
             chosen = with_ties_broken_as(earlier, scores, chosen, dim, self._tie_epsilon)
-        self._recording.choices.append(chosen.clone())
+        self._recording.choices.append(Choice.of(scores, chosen, dim))
         return scores.gather(dim, chosen), chosen
 
     def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:
         if not (storage and tensor.numel()):
             return
         self._seen.pop(storage, None)
+        self._makers.pop(storage, None)
         epsilon = epsilon_of(schema.name, tensor)
         self._epsilon = max(self._epsilon, epsilon)
         self._recording.operators = hash((self._recording.operators, schema.name, epsilon, tensor.is_cpu))
@@ -245,7 +248,10 @@ class _Recorder(Sandbox):
             elif self._jitter and type(output) is tuple:
                 output = tuple(self._disturbed(item) if isinstance(item, Tensor) else item for item in output)
             for _, tensor in _named_leaves(output):
-                if not (isinstance(tensor, Tensor) and _is_plain(tensor) and tensor.is_floating_point()):
+                if not (isinstance(tensor, Tensor) and _is_plain(tensor)):
+                    continue
+                if not tensor.is_floating_point():  # such as indices, which count only if the model returns them
+                    self._makers.setdefault(storage_of(tensor), name)
                     continue
                 activation = self._note(tensor, name, name, "output")
                 if tensor.requires_grad and self._calls and len(activation.places) == 1:

@@ -7,6 +7,7 @@ and the two runs drift apart by as much as any two correct implementations would
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from toolkit.checks._outputs.sketch import HUGE
 
 _NOISE_ELEMENTS = 2**18
 _TF32_EPSILON = 2.0**-10
+_MOST_EXPERTS, _SCORED_TOKENS = 1024, 64
 _TIE = 8  # in epsilons of the largest score: how far apart rounding can put two scores that are really equal
 
 
@@ -73,14 +75,38 @@ def epsilon_of(operator: str, result: Tensor) -> float:
     return torch.finfo(result.dtype).eps if result.is_floating_point() else 0.0
 
 
-def with_ties_broken_as(earlier: Tensor, scores: Tensor, chosen: Tensor, dim: int, epsilon: float) -> Tensor:
+class Choice(NamedTuple):
+    """What one `topk` chose."""
+
+    indices: Tensor
+    scores: Tensor  # a row for each expert, with its scores for the first few tokens
+
+    @classmethod
+    def of(cls, scores: Tensor, chosen: Tensor, dim: int) -> "Choice":
+        table = torch.empty(0, device="cpu")
+        if scores.ndim and scores.numel() and scores.size(dim) <= _MOST_EXPERTS:
+            by_expert = scores.detach().movedim(dim, 0).reshape(scores.size(dim), -1)
+            table = by_expert[:, :_SCORED_TOKENS].to("cpu", torch.float32, copy=True)
+        return cls(chosen.clone(), table)
+
+    def indices_among(self, other: "Choice") -> Tensor:
+        """The same experts as `other` numbers them, which may be in another order."""
+        if self.scores.shape != other.scores.shape or not self.scores.numel():
+            return self.indices
+        distances = torch.cdist(self.scores, other.scores, compute_mode="donot_use_mm_for_euclid_dist")
+        least, nearest = distances.min(1)
+        is_reordered = len(nearest.unique()) == len(nearest) and least.sum() < distances.trace() / 4
+        return nearest.to(self.indices.device)[self.indices] if is_reordered else self.indices
+
+
+def with_ties_broken_as(earlier: Choice, scores: Tensor, chosen: Tensor, dim: int, epsilon: float) -> Tensor:
     """The indices of a `topk`, but those of an `earlier` run wherever the choice is a matter of rounding.
 
     A token that goes to another expert comes out quite different, though neither model is wrong.
     """
-    if earlier.shape != chosen.shape or not chosen.numel() or earlier.max() >= scores.shape[dim]:
+    if earlier.indices.shape != chosen.shape or not chosen.numel() or earlier.indices.max() >= scores.shape[dim]:
         return chosen
-    earlier = earlier.to(chosen.device)
-    ours, theirs = (scores.gather(dim, indices).sort(dim).values for indices in (chosen, earlier))
+    before = earlier.indices_among(Choice.of(scores, chosen, dim)).to(chosen.device)
+    ours, theirs = (scores.gather(dim, indices).sort(dim).values for indices in (chosen, before))
     is_tie = (ours - theirs).abs().amax(dim, True) <= _TIE * epsilon * ours.abs().amax(dim, True)
-    return torch.where(is_tie, earlier, chosen)
+    return torch.where(is_tie, before, chosen)
