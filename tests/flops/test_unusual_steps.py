@@ -118,3 +118,14 @@ def test_two_kinds_of_step_are_both_forecast_in_the_end(monkeypatch):
     run = Run("penalty", delay=1, period=2)
     assert run.wrong_steps(monkeypatch) == [46, 47]
     assert all(run.untouched[-40:])
+
+
+@pytest.mark.parametrize("frozen", range(5))
+def test_the_step_in_which_a_layer_is_frozen_is_corrected(monkeypatch, frozen):
+    monkeypatch.setattr(
+        "toolkit.flops._watching.watcher._FLAGS_IN_A_STEP", 1
+    )  # so that it may be noticed in a later step
+    run = Run(None, delay=0, period=1)
+    step = run.step
+    run.step = lambda number: (run.model[0].requires_grad_(number < START + frozen), step(number))
+    assert run.wrong_steps(monkeypatch) == [START + frozen]

@@ -21,7 +21,7 @@ from toolkit.lightning import GradientCallback
 pytestmark = pytest.mark.filterwarnings("error::toolkit.errors.TrainingWarning")
 
 
-def fit(network, step, batches, *, package="pytorch_lightning", manual=False, patience=20, **settings):
+def fit(network, step, batches, *, package="pytorch_lightning", manual=False, patience=20, hooks=(), **settings):
     lightning = importlib.import_module(package)
 
     class Module(lightning.LightningModule):
@@ -38,6 +38,8 @@ def fit(network, step, batches, *, package="pytorch_lightning", manual=False, pa
         def configure_optimizers(self):
             return [torch.optim.SGD(part.parameters(), lr=1e-6) for part in (network if manual else [network])]
 
+    for name, hook in dict(hooks).items():
+        setattr(Module, name, hook)
     quiet = {
         "logger": False,
         "enable_progress_bar": False,
@@ -169,8 +171,39 @@ def test_it_shares_lightnings_clipping_and_still_stops_before_the_step():
 
     trainer = fit(network, step, [1, 2, 3, 4], gradient_clip_val=0.1, log_every_n_steps=1)
     assert trainer.callback_metrics["grad_norm_before_clipping"].item() == pytest.approx(4 * 2**0.5)
-    assert hooked == [True, True, False, False]
+    assert hooked == [True, False, False, False]
     assert "_clip_gradients" not in vars(trainer.precision_plugin)
     with pytest.raises(NonFiniteGradientError, match=r"at step 4.*before clipping"):
         fit(network, step, [1, 1, 1, float("nan")], gradient_clip_val=0.1)
     assert network.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("hook", ["on_before_optimizer_step", "configure_gradient_clipping"])
+def test_it_judges_the_gradients_that_the_modules_hooks_leave(hook):
+    def editing(edit):
+        return {hook: lambda module, *_, **__: [edit(each.grad) for each in module.parameters()]}
+
+    network = nn.Linear(2, 1)
+    for repair in torch.Tensor.nan_to_num_, torch.Tensor.zero_:
+        assert fit(network, scaled_sum, [1, float("nan"), 1], hooks=editing(repair)).global_step == 3
+    with pytest.raises(NonFiniteGradientError, match="at step 1"):
+        fit(network, scaled_sum, [1], hooks=editing(lambda gradient: gradient.div_(0)))
+    assert network.weight.isfinite().all()
+
+
+def test_lbfgs_is_not_said_to_lose_its_updates():
+    hooks = {"configure_optimizers": lambda module: torch.optim.LBFGS(module.parameters(), 0.01, max_iter=2)}
+    batches = list(torch.randn(12, 8, 16))
+    trainer = fit(nn.Linear(16, 4), lambda module, x: (module.network(x) - 1).square().mean(), batches, hooks=hooks)
+    assert trainer.global_step == 12
+
+
+def test_the_callback_can_be_copied_during_a_run():
+    copies = []
+
+    def step(module, factor):
+        copies.append(copy.deepcopy(module.trainer.callbacks[0], {id(module): module}))
+        return scaled_sum(module, factor)
+
+    fit(nn.Linear(2, 1), step, [1, 1])
+    assert [type(each) for each in copies] == [GradientCallback] * 2

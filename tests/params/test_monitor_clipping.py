@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from tests.support.versions import needs_torch
-from toolkit.errors import NonFiniteGradientError
+from toolkit.errors import NonFiniteGradientError, TrainingWarning
 from toolkit.params import GradientMonitor
 from toolkit.params._health.norms import NormReader
 
@@ -151,6 +152,43 @@ def test_a_loop_that_edits_before_it_clips_keeps_the_norm_before_the_edit():
     assert is_torch_untouched()
 
 
+def test_a_guard_that_first_acts_late_hides_only_that_step():
+    def guard_and_clip(run):
+        for parameter in run.parameters:
+            if parameter.grad.norm() > 100:
+                parameter.grad.mul_(1e-4)
+        clip(run.parameters)
+
+    run = Run().settle()
+    with run.monitor:
+        for _ in range(2):
+            found, expected = run.step(lambda run: (run.model[0].bias * 1e3).sum().backward(), guard_and_clip)
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_gradients_that_the_loop_assigns_itself(parts):
+    run = Run()
+    with run.monitor:
+        for _ in range(4):
+            gradients = torch.autograd.grad(run.model(torch.randn(3, 6)).square().sum(), run.parameters)
+            for parameter, gradient in zip(run.parameters, gradients, strict=True):
+                parameter.grad = gradient.clone()
+            expected = true_norm(run.parameters)
+            for part in range(parts):
+                clip(run.parameters[part::parts])
+            assert run.monitor.check() == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_step_whose_norm_overflows_is_a_spike():
+    run = Run()
+    with run.monitor:
+        for _ in range(9):
+            run.step()
+        with pytest.warns(TrainingWarning, match=r"at step 10, .*overflows float32.*0\.bias"):
+            run.step(lambda run: (run.model[0].bias * 1e22).sum().backward())
+
+
 def test_a_nan_is_traced_to_its_parameter_though_clipping_has_spread_it():
     run = Run().settle()
     with run.monitor, pytest.raises(NonFiniteGradientError, match=r"1 parameter .* before clipping: 2\.bias"):
@@ -177,6 +215,15 @@ def test_monitors_may_overlap_and_be_dropped():
     assert found == pytest.approx(expected, rel=1e-5)
     second.monitor = None
     gc.collect()
+    assert is_torch_untouched()
+
+
+def test_a_monitor_that_is_never_closed_keeps_no_model_alive():
+    run = Run()
+    run.backward()
+    weight, run = weakref.ref(run.parameters[0]), None
+    gc.collect()
+    assert weight() is None
     assert is_torch_untouched()
 
 

@@ -103,7 +103,7 @@ def test_accumulated_gradients_are_read_only_at_the_end_of_the_step(tmp_path):
     trainer = make_trainer(tmp_path, tiny_llama(), data, callbacks=callbacks, gradient_accumulation_steps=3)
     with mock.patch.object(NormReader, "read", autospec=True, side_effect=NormReader.read) as read:
         trainer.train()
-    assert read.call_count == 2 * 2  # before and after clipping, in a whole step and in a short one
+    assert read.call_count == 1 + 2  # all of them in the first step, and a sample in each
     for log in trainer.state.log_history[:2]:
         assert log["grad_norm_before_clipping"] == pytest.approx(log["grad_norm"], rel=1e-5)
 

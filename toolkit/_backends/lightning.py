@@ -5,9 +5,10 @@ Run on Lightning 2.6.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from toolkit._base.patches import patched
 
@@ -22,15 +23,19 @@ def step_to_log(trainer: Trainer) -> int | None:
     return trainer.fit_loop.epoch_loop._batches_that_stepped if is_due else None
 
 
-@contextlib.contextmanager
-def after_clipping(trainer: Trainer, function: Callable[[Optimizer], None]) -> Iterator[None]:
-    """A block in which `function` is called between clipping and each optimizer step, where Lightning has no hook."""
+def after_clipping(trainer: Trainer, function: Callable[[Optimizer], None]) -> AbstractContextManager[None]:
+    """A block in which `function` is called last before each optimizer step: after all hooks, and any clipping."""
     plugin = trainer.precision_plugin
-    clip = plugin._clip_gradients
+    return patched(plugin, "_clip_gradients", functools.partial(_clip_and_call, plugin._clip_gradients, function))
 
-    def clip_and_call(model: LightningModule, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        clip(model, optimizer, *args, **kwargs)
-        function(optimizer)
 
-    with patched(plugin, "_clip_gradients", clip_and_call):
-        yield
+def _clip_and_call(
+    clip: Callable[..., None],
+    function: Callable[[Optimizer], None],
+    model: LightningModule,
+    optimizer: Optimizer,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    clip(model, optimizer, *args, **kwargs)
+    function(optimizer)

@@ -41,10 +41,13 @@ class GradientCallback(WatchingCallback):
         # One for each optimizer: the norms of a generator's steps say nothing of a discriminator's.
         self._monitors: list[GradientMonitor] = []
         self._hooks = contextlib.ExitStack()
-        self._waits_for_clipping = False
         self._is_in_closure = False
         self._is_checked = False  # whether Lightning has announced the optimizer step that is under way
         self._loss: torch.Tensor | None = None  # summed over the batches of the step
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy that is made during a run watches nothing."""
+        return vars(self) | {"_monitors": [], "_hooks": contextlib.ExitStack(), "_loss": None}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
@@ -55,10 +58,8 @@ class GradientCallback(WatchingCallback):
             make(optimizer=own, other_optimizers=[other for other in trainer.optimizers if other is not own])
             for own in trainer.optimizers
         ]
-        # Lightning clips after its last hook. Checking later lets the monitor share that read of the gradients.
-        self._waits_for_clipping = bool(trainer.gradient_clip_val)
-        if self._waits_for_clipping:
-            self._hooks.enter_context(after_clipping(trainer, functools.partial(self._check, trainer)))
+        # The module's own hooks run after those of callbacks, and may repair the gradients, or spoil them.
+        self._hooks.enter_context(after_clipping(trainer, functools.partial(self._before_step, trainer)))
         for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:
             hook = functools.partial(self._before_plain_step, trainer)
             self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
@@ -72,11 +73,8 @@ class GradientCallback(WatchingCallback):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
-    ) -> None:
-        if not self._waits_for_clipping:
-            self._check(trainer, optimizer)
+    def _before_step(self, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
+        self._check(trainer, optimizer)
         self._is_checked = not self._is_in_closure
 
     def _before_plain_step(

@@ -43,6 +43,10 @@ class ThroughputCallback(WatchingCallback):
         self._last_step = 0
         self._has_stepped = False
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy that is made during a run watches nothing."""
+        return vars(self) | {"_meter": None, "_pause": contextlib.ExitStack(), "_hooks": contextlib.ExitStack()}
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         self._meter = ThroughputMeter.for_model(pl_module, peak=self._peak, window=self._window)

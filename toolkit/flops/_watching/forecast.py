@@ -124,11 +124,12 @@ class _History:
 
 
 class Forecast:
-    def __init__(self, model: Module, window: int) -> None:
+    def __init__(self, model: Module, window: int, earlier: "Forecast | None" = None) -> None:
+        """After a change to the model, this takes over from the `earlier` one, with the steps that it left open."""
         # A random cost may be the same in the first steps, and so seem to follow from their batches.
         self._is_allowed = window >= _SHORTEST_WINDOW and not _has_layer_drop(model)
         self._histories: dict[Kind, _History] = defaultdict(_History)
-        self._unexplained: list[Observation] = []  # steps without a cost
+        self._unexplained: list[Observation] = earlier._unexplained if earlier else []  # steps without a cost
         self._unconfirmed: list[Observation] = []  # forecasts since the last counted step
         self._gap = self._uncounted = 0
         self._unusual: deque[int] = deque(maxlen=_MOST_UNUSUAL)  # the last forecast steps that took an unusual time

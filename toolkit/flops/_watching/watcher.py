@@ -55,7 +55,7 @@ class Watcher:
         self._blindness: str | None = None  # why no step's FLOPs can be known
         self._is_closed = False
         self._should_count = True
-        self._last_pass = 0
+        self._last_pass = self._usual_passes = 0
         self._steps, self._step_began, self._first_node = 0, 0.0, 0
         self._parameters = list(model.parameters())
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
@@ -234,7 +234,11 @@ class Watcher:
         has_changed = [parameter.requires_grad for parameter in self._parameters[some]] != self._trainable[some]
         if has_changed:
             self._trainable = [parameter.requires_grad for parameter in self._parameters]
-            self._forecast = self._new_forecast()
+            self._forecast = self._new_forecast(self._forecast)
+            if not self._passes:  # the hooked parameter is among the frozen, so assume the usual number
+                self._passes = self._usual_passes
+                self._last_pass += self._usual_passes
+        self._usual_passes = self._passes
         if has_changed or not self._steps:  # a lazy model has its parameters only now
             self._hook_parameters()
         self._steps += 1

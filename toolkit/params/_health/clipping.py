@@ -1,9 +1,9 @@
 """Sharing one read of the gradients with the loop's own `clip_grad_norm_`.
 
-A read costs more than all the rest of the monitor, and most loops make one anyway, to clip. So the probe watches one
-step with its hooks while it also listens to `clip_grad_norm_`. If the loop clips all the gradients together, and edits
-them neither before nor after, the hooks are removed and the norms come from the clipping. At the first step that goes
-otherwise, the hooks return for good.
+A read costs more than all the rest of the monitor, and most loops make one anyway, to clip. So the probe watches the
+first step with its hooks while it also listens to `clip_grad_norm_`. If the loop clips all the gradients together, and
+edits them neither before nor after, the hooks are removed and the norms come from the clipping. At the first step that
+goes otherwise, the hooks return for good.
 
 The gradients' version counters tell these cases apart: clipping adds the same number to each, and `unscale_` none.
 """
@@ -11,6 +11,7 @@ The gradients' version counters tell these cases apart: clipping adds the same n
 from __future__ import annotations
 
 import contextlib
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
@@ -38,12 +39,10 @@ _listeners: list[weakref.ref[SharingProbe]] = []
 
 
 class SharingProbe(Probe):
-    """A probe whose first step is a usual one, whose second is the trial, and which shares from the third."""
-
     def __init__(
         self, model: Module, scaler: GradScaler | None, optimizer: Optimizer | None, others: Sequence[Optimizer]
     ) -> None:
-        self._stage: Literal["new", "trial", "sharing", "over"] = "new"
+        self._stage: Literal["trial", "sharing", "over"] = "trial"
         self._verdicts: list[bool] = []  # on each call of `clip_grad_norm_` in the trial's step
         self._reads = 0
         self._compilations = 0  # in the process, as the last backward pass ended
@@ -51,8 +50,9 @@ class SharingProbe(Probe):
         self._order: list[int] = []  # the entries in the order of the clipping, if that takes all that have a gradient
         self._blank = NO_NORMS  # with the indices and sizes of those
         self._listening = contextlib.ExitStack()
-        weakref.finalize(self, self._listening.close)  # a monitor that is dropped must not linger
         super().__init__(model, scaler, optimizer, others)
+        if not self.is_sharded:
+            self._listen()
 
     def close(self) -> None:
         self._stage = "over"
@@ -63,25 +63,21 @@ class SharingProbe(Probe):
         reading = super().read(losses, group)
         has_passed, self._verdicts = set(self._verdicts) == {True}, []
         self._reads += 1
-        if self._stage == "new" and self._compilations != count_compilations():
-            self._stage = "over"  # the clipping may be compiled, and listening would have it compiled again
-        elif self._stage == "new" and self._writes is not None:
-            self._stage = "trial"
-        elif self._stage == "trial":
-            if not reading.is_healthy:  # a step that overflows proves nothing
-                self._listening.close()
-            elif has_passed and self._writes is not None and reading.is_quick:
+        if self._stage == "sharing" and self._writes != self._harmless_writes:
+            self._stop_sharing()
+        elif self._stage == "trial" and reading.is_healthy:  # a step that overflows proves nothing
+            if has_passed and self._writes is not None and reading.is_quick:
                 self._stage, self._harmless_writes = "sharing", self._writes
                 self.detach()
+            elif self._compilations != count_compilations():
+                self._stage = "over"  # the clipping may be compiled, and would be again if we stopped listening
             else:
-                self._stop_listening()
-        elif self._stage == "sharing" and self._writes != self._harmless_writes:
-            self._stop_listening()
+                self._stop_sharing()
         return reading
 
     def on_clip(self, clipped: list[Tensor], values: Tensor | None) -> None:
         """These gradients are about to be clipped. `values` are their norms, where those are known."""
-        marks = Marks.of(self._gradients())
+        marks, order = Marks.of(self._gradients()), self._order
         if not self._is_as_before(clipped, marks):
             if threading.current_thread() is self._thread or _overlap(clipped, marks):  # or ours may be in use
                 marks = Marks.of(self._latest_gradients())
@@ -94,12 +90,17 @@ class SharingProbe(Probe):
             norms = self._unscaled_by_now(self._blank._replace(values=values.float()))
 
         if self._stage == "trial":
-            self._verdicts.append(writes == 0 and norms is not None and self._agrees(norms, clipped[0].dtype))
-        elif not writes or writes != self._harmless_writes:  # or else they have been clipped already
+            is_sound = norms is not None and (
+                self._before is NO_NORMS or (writes == 0 and self._agrees(norms, clipped))
+            )
+            self._verdicts.append(is_sound)
+        is_unclipped = self._stage == "sharing" and not (writes and writes == self._harmless_writes)
+        if is_unclipped or self._before is NO_NORMS:  # no hook runs for gradients that the loop assigns itself
+            was_edited = self._order == order and not _differ_alike(marks.versions, self._marks.versions)
             self.hooks.has_run, self._marks = True, marks
             self._before = norms or self._unscaled_by_now(self._measure(self._gradients()))
-            if norms is None:
-                self._stop_listening()
+            if self._stage == "sharing" and (norms is None or was_edited):
+                self._stop_sharing()
 
     def _is_as_before(self, clipped: list[Tensor], marks: Marks) -> bool:
         """Whether these are all the gradients, in the known order. Then a new parameter is unlikely."""
@@ -114,15 +115,13 @@ class SharingProbe(Probe):
         self._prepare_readers_if_needed(self._gradients())
         self._blank = NO_NORMS._replace(indices=np.array(order, np.int64), sizes=self._sizes[order])
 
-    def _agrees(self, norms: Norms, dtype: torch.dtype) -> bool:
-        tolerance = max(_AGREEMENT, torch.finfo(dtype).eps)
+    def _agrees(self, norms: Norms, gradients: list[Tensor]) -> bool:
+        tolerance = max(_AGREEMENT, torch.finfo(gradients[0].dtype).eps)
         return torch.allclose(norm_of(norms.values), norm_of(self._before.values), rtol=tolerance, atol=0)
 
     def _on_backward_end(self) -> None:
         self._compilations = count_compilations()
         super()._on_backward_end()
-        if self._stage == "trial":
-            self._listen()
 
     def _hook(self) -> None:
         self._order = []
@@ -130,16 +129,17 @@ class SharingProbe(Probe):
             super()._hook()
 
     def _listen(self) -> None:
-        self._listening.close()
+        weakref.finalize(self, self._listening.close)  # a monitor that is dropped must not linger
         reference = weakref.ref(self)
         _listeners.append(reference)
         self._listening.callback(_listeners.remove, reference)
         replacements = [(*place, telling(original_of(*place), _tell_listeners)) for place in TOTAL_NORM]
         self._listening.enter_context(replaced(replacements, applies=lambda: True))
 
-    def _stop_listening(self) -> None:
+    def _stop_sharing(self) -> None:
         was_sharing, self._stage, self._harmless_writes = self._stage == "sharing", "over", 0
-        self._listening.close()
+        if self.hooks.passes or self.reads_late:  # or else the clipping is all that tells when to read
+            self._listening.close()
         if was_sharing:
             self._hook()
 
@@ -153,3 +153,8 @@ def _tell_listeners(tensors: list[Tensor], norms: Tensor | None) -> None:
 
 def _overlap(tensors: list[Tensor], marks: Marks) -> bool:
     return not set(marks.ids).isdisjoint(map(id, tensors))
+
+
+def _differ_alike(versions: list[int], earlier: list[int]) -> bool:
+    """More or fewer batches change all versions alike. An edit of some gradients does not."""
+    return versions == earlier or len(set(map(operator.sub, versions, earlier))) == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class Spikes:
         self._silent_until = 0
         self._silence = _FIRST_SILENCE
         self._unreported = 0
+        self._has_overflowed = False
 
     def add(self, norm: float) -> str | None:
         """Record a finite norm above zero, and describe it if it is a spike that is due for a warning."""
@@ -62,6 +64,12 @@ class Spikes:
         self._silent_until = self._steps + self._silence
         self._silence *= 2
         return text
+
+    def add_overflow(self) -> bool:
+        """Whether to warn of a norm that is too large to compute. It is a spike, and is reported once."""
+        is_due = len(self._norms) >= _LEAST_STEPS and self._factor < math.inf and not self._has_overflowed
+        self._has_overflowed |= is_due
+        return is_due
 
     def _is_periodic(self, size: float) -> bool:
         """Whether the norm stood out about as far at the last few multiples of a period, as with a lazy regulariser."""

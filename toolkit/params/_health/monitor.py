@@ -219,6 +219,9 @@ class GradientMonitor:
         if reading.ran_backward and not reading.reached.any():
             return  # the optimizer steps inside the backward pass, and leaves nothing to judge
         self._dead_steps += 1
+        # In a run that has not begun to learn, the warning below says more.
+        if reading.overflows and not self._probe.skips_overflows and self._spikes.add_overflow():
+            self._warn(f"at step {self._step}, {_about_overflow(reading)}")
         if self._dead_steps == self._patience:
             cause = self._cause_of_dead_step(reading)
             self._warn(
@@ -297,12 +300,7 @@ class GradientMonitor:
             ]
             return ". ".join(filter(None, sentences))
         if reading.overflows:
-            largest = reading.before.max()
-            names = [name for name, square in zip(reading.names, reading.before, strict=True) if square >= largest]
-            return (
-                "the gradients are finite, but their norm overflows float32, so that clipping sets them all to zero. "
-                f"The largest are in {_listed(names)}"
-            )
+            return _about_overflow(reading)
         if reading.norm:
             return (
                 f"the backward pass left a norm of {reading.norm:.4g}, but the gradients are zero or gone by now. "
@@ -327,6 +325,15 @@ class GradientMonitor:
 
 def _non_finite(names: list[str], squares: Iterable[float]) -> list[str]:
     return [name for name, square in zip(names, squares, strict=True) if not math.isfinite(square)]
+
+
+def _about_overflow(reading: Reading) -> str:
+    largest = reading.before.max()
+    names = [name for name, square in zip(reading.names, reading.before, strict=True) if square >= largest]
+    return (
+        "the gradients are finite, but their norm overflows float32, so that clipping sets them all to zero. "
+        f"The largest are in {_listed(names)}"
+    )
 
 
 def _listed(names: list[str]) -> str:

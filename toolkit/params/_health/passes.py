@@ -6,6 +6,7 @@ Autograd takes such a call only from inside the pass, and any pass may reach one
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable
 
 import torch
@@ -18,7 +19,8 @@ class BackwardHooks:
     def __init__(self, on_end: Callable[[], None]) -> None:
         self.passes = 0
         self.has_run = False  # since the owner last reset it
-        self._on_end = on_end
+        # The garbage collector cannot see into a parameter's hooks, so they must not hold the owner and its model.
+        self._on_end = weakref.WeakMethod(on_end, lambda _: self.detach())
         self._handles = contextlib.ExitStack()
         self._pass_id = -1
         self._is_due = False
@@ -47,7 +49,8 @@ class BackwardHooks:
             return
         self._is_due = False
         self.passes += 1
-        self._on_end()
+        if (on_end := self._on_end()) is not None:
+            on_end()
 
 
 def _takes_a_hook(leaf: Tensor) -> bool:

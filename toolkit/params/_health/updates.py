@@ -123,7 +123,8 @@ class Updates:
                 entry.name for entry in entries if entry.tensor.grad is not None and id(entry.tensor) not in held
             ]
             return not_optimized(sizes, missing, len(held - {id(entry.tensor) for entry in entries}))
-        if outside or not type(self._optimizer).__module__.startswith(_PLAIN_OPTIMIZERS):
+        is_plain = type(self._optimizer).__module__.startswith(_PLAIN_OPTIMIZERS)
+        if outside or not is_plain or isinstance(self._optimizer, torch.optim.LBFGS):  # which is checked within steps
             return None
         # Each tensor counts by its size, as its sample does not.
         shares = [(lost_share([tuple(step)]), sample.entry.numel) for sample, step in pairs if step[2].any()]
