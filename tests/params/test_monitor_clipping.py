@@ -142,6 +142,13 @@ def test_a_usual_loop_needs_no_hooks_and_no_read_but_the_sample(clipping, scale)
         assert math.hypot(*groups) == pytest.approx(run.monitor.to_log()["grad_norm_before_clipping"])
 
 
+def test_it_shares_though_most_gradients_start_at_zero():
+    run = Run()
+    run.model[-1].weight.data.zero_()  # as in an adapter
+    with run.settle().monitor:
+        assert not any(parameter._post_accumulate_grad_hooks for parameter in run.parameters)
+
+
 def test_a_loop_that_edits_before_it_clips_keeps_the_norm_before_the_edit():
     run = Run()
     for _ in range(4):

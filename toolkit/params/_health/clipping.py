@@ -33,6 +33,8 @@ from toolkit.params._health.probes import Marks, Probe
 from toolkit.params._health.reading import Reading
 
 _STEPS_BETWEEN_LOOKS = 16  # at the model's modules, while the clipping shows no new parameter
+# A step proves nothing if it overflows, or if the sample of its gradients is zero, as in LoRA's first.
+_LONGEST_TRIAL = 32
 _AGREEMENT = 1e-4  # between torch's norm and ours. A CPU adds up a very large tensor less precisely than that.
 
 _listeners: list[weakref.ref[SharingProbe]] = []
@@ -65,7 +67,7 @@ class SharingProbe(Probe):
         self._reads += 1
         if self._stage == "sharing" and self._writes != self._harmless_writes:
             self._stop_sharing()
-        elif self._stage == "trial" and reading.is_healthy:  # a step that overflows proves nothing
+        elif self._stage == "trial" and reading.is_healthy and (reading.is_quick or self._reads > _LONGEST_TRIAL):
             if has_passed and self._writes is not None and reading.is_quick:
                 self._stage, self._harmless_writes = "sharing", self._writes
                 self.detach()
