@@ -49,6 +49,7 @@ def main():
         ("eager against sdpa", eager, 512),
         ("a wrong epsilon", faulty, 128),
         ("eager with a wrong epsilon", faulty_port, 128),
+        ("eager with a wrong epsilon", faulty_port, 512),
     ]:
         ids = torch.randint(first.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
         contenders = {
@@ -56,7 +57,7 @@ def main():
             "six forward passes": functools.partial(forward_passes, [first, second] * 3, ids),
             "hooks and allclose": functools.partial(hooks_and_allclose, first, second, ids),
         }
-        race(f"SmolLM2-135M, {title}, {length} tokens", contenders, repeat=3 if length > 200 else 5, goal=1)
+        race(f"SmolLM2-135M, {title}, {length} tokens", contenders, repeat=3 if length > 200 else 9, goal=1)
 
 
 if __name__ == "__main__":

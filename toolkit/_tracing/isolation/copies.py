@@ -54,7 +54,8 @@ class Copier:
         self.files: set[ModuleType] = set()  # where the copied modules and functions are defined
         self.modules: list[Module] = []  # the originals, outermost first
         self._replace = replace
-        self._copies: dict[int, tuple[object, Any]] = {}  # by id; the original is kept, so that its id is not reused
+        self._copies: dict[int, Any] = {}  # by the id of the original
+        self._originals: list[object] = []  # kept, so that no id is reused
         self._unfinished_hooks: list[Hooks] = []
 
     def __call__(self, value: _T) -> _T:
@@ -69,11 +70,12 @@ class Copier:
             return value
         if id(value) not in self._copies:
             self._remember(value, self._new_copy(value, depth))
-        copied: _T = self._copies[id(value)][1]
+        copied: _T = self._copies[id(value)]
         return copied
 
     def _remember(self, original: object, copied: _T) -> _T:
-        self._copies[id(original)] = original, copied
+        self._copies[id(original)] = copied
+        self._originals.append(original)
         return copied
 
     def _new_copy(self, value: object, depth: int) -> object:
@@ -197,10 +199,7 @@ class Copier:
         for _ in range(_DEEPEST_SEARCH + 1):
             fresh = {id(value): value for value in found if type(value) not in _IMMUTABLE and id(value) not in seen}
             for key, value in fresh.items():
-                if (
-                    isinstance(value, (Module, Parameter, CACHED_FUNCTION))
-                    or self._copies.get(key, (None, value))[1] is not value
-                ):
+                if isinstance(value, (Module, Parameter, CACHED_FUNCTION)) or self._copies.get(key, value) is not value:
                     return True
             seen |= fresh
             found = itertools.chain.from_iterable(map(_referents, fresh.values()))

@@ -126,10 +126,11 @@ class _Recorder(Sandbox):
                 for name, module in self._model.named_modules()
                 if module is self._model or not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
             }
+            enter, leave = self._enter, self._leave
             for module, name in names.items():
                 if module is not model:
-                    module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)
-                    module.register_forward_hook(functools.partial(self._leave, name))
+                    module.register_forward_pre_hook(functools.partial(enter, name), with_kwargs=True)
+                    module.register_forward_hook(functools.partial(leave, name))
         for module in model.modules():
             module.training = False  # an exported model refuses `eval()`
         with torch.set_grad_enabled(self._gradients):
