@@ -13,5 +13,7 @@ def patched(instance: object, name: str, function: Callable[..., object]) -> Ite
     try:
         yield
     finally:
-        del attributes[name]
-        attributes.update({} if own is None else {name: own})
+        if own is None:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = own

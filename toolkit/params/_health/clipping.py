@@ -33,8 +33,7 @@ from toolkit.params._health.probes import Marks, Probe
 from toolkit.params._health.reading import Reading
 
 _STEPS_BETWEEN_LOOKS = 16  # at the model's modules, while the clipping shows no new parameter
-# A step proves nothing if it overflows, or if the sample of its gradients is zero, as in LoRA's first.
-_LONGEST_TRIAL = 32
+_LONGEST_TRIAL = 32  # steps
 _AGREEMENT = 1e-4  # between torch's norm and ours. A CPU adds up a very large tensor less precisely than that.
 
 _listeners: list[weakref.ref[SharingProbe]] = []
@@ -65,9 +64,11 @@ class SharingProbe(Probe):
         reading = super().read(losses, group)
         has_passed, self._verdicts = set(self._verdicts) == {True}, []
         self._reads += 1
+        # A step proves nothing if it overflows, or if the sample of its gradients is zero, as in LoRA's first.
+        is_conclusive = reading.is_healthy and (reading.is_quick or self._reads > _LONGEST_TRIAL)
         if self._stage == "sharing" and self._writes != self._harmless_writes:
             self._stop_sharing()
-        elif self._stage == "trial" and reading.is_healthy and (reading.is_quick or self._reads > _LONGEST_TRIAL):
+        elif self._stage == "trial" and is_conclusive:
             if has_passed and self._writes is not None and reading.is_quick:
                 self._stage, self._harmless_writes = "sharing", self._writes
                 self.detach()
@@ -79,30 +80,37 @@ class SharingProbe(Probe):
 
     def on_clip(self, clipped: list[Tensor], values: Tensor | None) -> None:
         """These gradients are about to be clipped. `values` are their norms, where those are known."""
-        marks, order = Marks.of(self._gradients()), self._order
-        if not self._is_as_before(clipped, marks):
-            if threading.current_thread() is self._thread or _overlap(clipped, marks):  # or ours may be in use
-                marks = Marks.of(self._latest_gradients())
-            if not _overlap(clipped, marks):
-                return  # they are another model's
-            self._learn_order(clipped, marks)
-        writes = None if self._before is NO_NORMS else marks.writes_to_each_since(self._marks)
+        order, marks = self._order, self._marks_if_ours(clipped)
+        if marks is None:
+            return
         norms = None
         if values is not None and self._order:
             norms = self._unscaled_by_now(self._blank._replace(values=values.float()))
+        is_unread = self._before is NO_NORMS  # also when the loop assigns the gradients itself, so that no hook runs
+        writes = None if is_unread else marks.writes_to_each_since(self._marks)
 
         if self._stage == "trial":
-            is_sound = norms is not None and (
-                self._before is NO_NORMS or (writes == 0 and self._agrees(norms, clipped))
-            )
-            self._verdicts.append(is_sound)
-        is_unclipped = self._stage == "sharing" and not (writes and writes == self._harmless_writes)
-        if is_unclipped or self._before is NO_NORMS:  # no hook runs for gradients that the loop assigns itself
+            self._verdicts.append(norms is not None and (is_unread or (writes == 0 and self._agrees(norms, clipped))))
+        is_clipped_already = bool(writes) and writes == self._harmless_writes
+        if is_unread or (self._stage == "sharing" and not is_clipped_already):
             was_edited = self._order == order and not _differ_alike(marks.versions, self._marks.versions)
             self.hooks.has_run, self._marks = True, marks
             self._before = norms or self._unscaled_by_now(self._measure(self._gradients()))
             if self._stage == "sharing" and (norms is None or was_edited):
                 self._stop_sharing()
+
+    def _marks_if_ours(self, clipped: list[Tensor]) -> Marks | None:
+        """Those of all our gradients, or None if another model's are being clipped."""
+        marks = Marks.of(self._gradients())
+        if self._is_as_before(clipped, marks):
+            return marks
+        # Our model may have new parameters. But a thread that trains another one must not look, while ours is in use.
+        if threading.current_thread() is self._thread or _overlap(clipped, marks):
+            marks = Marks.of(self._latest_gradients())
+        if not _overlap(clipped, marks):
+            return None
+        self._learn_order(clipped, marks)
+        return marks
 
     def _is_as_before(self, clipped: list[Tensor], marks: Marks) -> bool:
         """Whether these are all the gradients, in the known order. Then a new parameter is unlikely."""
