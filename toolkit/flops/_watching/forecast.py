@@ -129,7 +129,7 @@ class Forecast:
         # A random cost may be the same in the first steps, and so seem to follow from their batches.
         self._is_allowed = window >= _SHORTEST_WINDOW and not _has_layer_drop(model)
         self._histories: dict[Kind, _History] = defaultdict(_History)
-        self._unexplained: list[Observation] = earlier._unexplained if earlier else []  # steps without a cost
+        self.unexplained: list[Observation] = earlier.unexplained if earlier else []  # steps without a cost
         self._unconfirmed: list[Observation] = []  # forecasts since the last counted step
         self._gap = self._uncounted = 0
         self._unusual: deque[int] = deque(maxlen=_MOST_UNUSUAL)  # the last forecast steps that took an unusual time
@@ -137,11 +137,11 @@ class Forecast:
         self._recurrence = 0  # the step in which that would happen again
 
     def should_count(self, number: int) -> bool:
-        self._unexplained = [step for step in self._unexplained if number - step.number <= _MEMORY]
+        self.unexplained = [step for step in self.unexplained if number - step.number <= _MEMORY]
         fits = [history.fit for history in self._histories.values() if number - history.last_seen <= _MEMORY]
         # On a GPU results come late, so the step of the recurrence may be past.
         is_due = self._uncounted >= self._gap or (self._suspect is not None and number >= self._recurrence)
-        should_count = is_due or bool(self._unexplained) or not (fits and all(fits))
+        should_count = is_due or bool(self.unexplained) or not (fits and all(fits))
         self._uncounted = 0 if should_count else self._uncounted + 1
         return should_count
 
@@ -189,7 +189,7 @@ class Forecast:
         if step.cost is None:
             history.owed = _SPARE_SAMPLES  # so that steps like this one are among those that prove the next function
             history.fit = None
-            self._unexplained.append(step)
+            self.unexplained.append(step)
             return
         self._unconfirmed.append(step)
         if history.is_unusual(step.rate):
@@ -214,17 +214,17 @@ class Forecast:
     def _withdraw(self, steps: list[Observation]) -> None:
         for step in steps:
             step.cost = None
-            self._unexplained.append(step)
+            self.unexplained.append(step)
 
     def _explain_by(self, counted: Observation, history: _History) -> bool:
         """Give a cost to the steps that lack one, where this counted step or the fit now tells it."""
-        steps = self._unexplained
+        steps = self.unexplained
         for step in steps:
             if step.kind == counted.kind:
                 is_same = (step.nodes, step.totals) == (counted.nodes, counted.totals)
                 step.cost = counted.cost if is_same else history.predict(step)
-        self._unexplained = [step for step in steps if step.cost is None]
-        return len(self._unexplained) < len(steps)
+        self.unexplained = [step for step in steps if step.cost is None]
+        return len(self.unexplained) < len(steps)
 
 
 def _fitted(samples: deque[tuple[Observation, Cost]], tolerance: float) -> _Fit | None:
