@@ -38,6 +38,8 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
     search reaches both, and the first is passed over only where it is seen to cancel out.
     """
     found = [pair for pair in outputs if pair.ratio > DIFFERS]
+    if not found:
+        return None
     is_faint = all(pair.ratio < _GROSS for pair in found)
     stack = [pair.first for pair in found]
     reached = set(stack)
@@ -48,7 +50,7 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
                 stack.append(parent)
                 found += [pairs[parent]] if parent in pairs and pairs[parent].ratio > DIFFERS else []
     harmless = _cancelled_in_other_layers(reached, pairs) | _cancelled_on_the_way(reached, pairs)
-    return min(found, key=lambda pair: (pair.first in harmless, pair.first.index), default=None)
+    return min(found, key=lambda pair: (pair.first in harmless, pair.first.index))
 
 
 def _cancelled_in_other_layers(reached: set[Activation], pairs: Mapping[Activation, Pair]) -> set[Activation]:
@@ -57,7 +59,7 @@ def _cancelled_in_other_layers(reached: set[Activation], pairs: Mapping[Activati
     for one, pair in sorted(pairs.items(), key=lambda item: item[0].index):
         if pair.ratio > _GROSS and one not in reached:
             since.setdefault(_role(one), one.index)
-    return {one for one in reached if since.get(_role(one), math.inf) < one.index} if since else set()
+    return {one for one in reached if since.get(_role(one), math.inf) < one.index}
 
 
 def _role(activation: Activation) -> object:
@@ -72,11 +74,13 @@ def _cancelled_on_the_way(reached: set[Activation], pairs: Mapping[Activation, P
     from a harmless one must lead to one too, except at the end of a harmless chain.
     """
 
-    def is_gross(one: Activation) -> bool:
+    def surely_differs(one: Activation) -> bool:
         return one in pairs and pairs[one].ratio > _BEYOND_DOUBT
 
     # A tensor with no error at all, such as the zeros of a new adapter, may not depend on what it is made from.
-    agreeing = [one for one, pair in pairs.items() if 0 < pair.ratio <= _AGREES and all(map(is_gross, one.parents))]
+    agreeing = [
+        one for one, pair in pairs.items() if 0 < pair.ratio <= _AGREES and all(map(surely_differs, one.parents))
+    ]
     stack, cancelled = list(agreeing), set(agreeing)
     while stack:
         parents = stack.pop().parents - cancelled
@@ -84,7 +88,7 @@ def _cancelled_on_the_way(reached: set[Activation], pairs: Mapping[Activation, P
         stack += parents
     leaking = {parent for one in reached - cancelled for parent in one.parents}
     harmless = cancelled - leaking
-    return harmless | {one for one in cancelled if any(map(is_gross, one.parents & harmless))}
+    return harmless | {one for one in cancelled if any(map(surely_differs, one.parents & harmless))}
 
 
 def changed_in_passing(

@@ -59,8 +59,8 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
     ours, theirs, outputs = _record_both(first, second, inputs, epsilon)
     if gradients:  # only now is it known which outputs both models have
         ours, theirs, outputs = _record_both(first, second, inputs, epsilon, _roots(theirs, outputs))
-    # The coarser model's rounding settles nearly every case, and saves a pass.
     has_same_operators = ours.operators == theirs.operators
+    # The coarser model's rounding settles nearly every case, and saves a pass.
     for recording, model in sorted([(ours, first), (theirs, second)], key=lambda side: -side[0].epsilon):
         measure_rounding(recording, model, inputs, epsilon)
         inner = pair_activations(ours, theirs)

@@ -199,10 +199,11 @@ class _Recorder(Sandbox):
         return result
 
     def _choose(self, scores: Tensor, dim: int, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        choice = Choice.of(scores, chosen, dim)
         if (earlier := next(self._earlier_choices, None)) is not None and scores.is_floating_point():
-            chosen = with_ties_broken_as(earlier, scores, chosen, dim, self._tie_epsilon)
-        self._recording.choices.append(Choice.of(scores, chosen, dim))
-        return scores.gather(dim, chosen), chosen
+            choice = with_ties_broken_as(earlier, choice, scores, dim, self._tie_epsilon)
+        self._recording.choices.append(choice)
+        return scores.gather(dim, choice.indices), choice.indices.clone()  # the model may write to its own
 
     def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:
         if not (storage and tensor.numel()):

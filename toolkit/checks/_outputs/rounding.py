@@ -87,7 +87,7 @@ class Choice(NamedTuple):
         if scores.ndim and scores.numel() and scores.size(dim) <= _MOST_EXPERTS:
             by_expert = scores.detach().movedim(dim, 0).reshape(scores.size(dim), -1)
             table = by_expert[:, :_SCORED_TOKENS].to("cpu", torch.float32, copy=True)
-        return cls(chosen.clone(), table)
+        return cls(chosen, table)
 
     def indices_among(self, other: "Choice") -> Tensor:
         """The same experts as `other` numbers them, which may be in another order."""
@@ -99,14 +99,15 @@ class Choice(NamedTuple):
         return nearest.to(self.indices.device)[self.indices] if is_reordered else self.indices
 
 
-def with_ties_broken_as(earlier: Choice, scores: Tensor, chosen: Tensor, dim: int, epsilon: float) -> Tensor:
-    """The indices of a `topk`, but those of an `earlier` run wherever the choice is a matter of rounding.
+def with_ties_broken_as(earlier: Choice, choice: Choice, scores: Tensor, dim: int, epsilon: float) -> Choice:
+    """The `choice` of a `topk`, but that of an `earlier` run wherever it is a matter of rounding.
 
     A token that goes to another expert comes out quite different, though neither model is wrong.
     """
+    chosen = choice.indices
     if earlier.indices.shape != chosen.shape or not chosen.numel() or earlier.indices.max() >= scores.shape[dim]:
-        return chosen
-    before = earlier.indices_among(Choice.of(scores, chosen, dim)).to(chosen.device)
+        return choice
+    before = earlier.indices_among(choice).to(chosen.device)
     ours, theirs = (scores.gather(dim, indices).sort(dim).values for indices in (chosen, before))
     is_tie = (ours - theirs).abs().amax(dim, True) <= _TIE * epsilon * ours.abs().amax(dim, True)
-    return torch.where(is_tie, before, chosen)
+    return choice._replace(indices=torch.where(is_tie, before, chosen))
