@@ -257,6 +257,19 @@ def test_batch_norm_folded_into_the_convolution():
     assert compare_outputs(model, folded, images).module == "4"
 
 
+def test_a_bias_that_came_from_folding_is_not_called_missing():
+    plain = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8)).eval()
+    images = torch.randn(4, 3, 8, 8) + 1
+    torch.optim.swa_utils.update_bn([images], plain)
+    folded = nn.Sequential(nn.utils.fuse_conv_bn_eval(*plain))
+    lacking = copy.deepcopy(folded)
+    lacking[0].bias = None
+    assert "the bias is missing" in str(compare_outputs(folded, lacking, images))
+    folded[0].padding_mode = "reflect"
+    diff = compare_outputs(folded, plain, images)
+    assert (diff.module, "bias" in str(diff)) == ("0", False)
+
+
 def test_models_that_were_exported_or_made_in_inference_mode():
     model, images = convnet()
     assert compare_outputs(model, torch.export.export(model.eval(), (images,)).module(), images).same
@@ -286,6 +299,8 @@ LATE = (torch.arange(12) >= 5)[:, None]
         (lambda x: x.roll(3, -1), "the same features in another order"),
         (lambda x: x.transpose(1, 2).reshape(x.shape), "a transposition or a permutation"),
         (lambda x: x.transpose(1, 2), "a transposition: "),
+        (lambda x: x.transpose(0, 1), "a transposition: "),
+        (lambda x: x.view(12, 2, 32), "a wrong view or reshape"),
         (lambda x: x[..., :8], "the shapes are [2, 12, 32] and [2, 12, 8]"),
         (lambda x: x + LATE * x.sin(), "from position 5 on"),
         (lambda x: x.log(), "NaN in the second model only"),

@@ -7,7 +7,9 @@ Huge values, such as a mask's -1e9, would drown the others. So a tensor that has
 """
 
 import functools
+import itertools
 import math
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +46,13 @@ class Sketch:
         sizes: Array = self.squares + np.sort(self.squares)[len(self.squares) // 2] + self.squares.mean() * 1e-6
         return 1 / sizes if sizes.all() else np.ones_like(sizes)
 
+    def lines_up_with(self, other: "Sketch") -> bool:
+        """Whether one shape is the other with some axes merged, as [8, 5] is [2, 4, 5], and [4, 2, 5] is not."""
+        if self.layout != other.layout or self.shape == other.shape:
+            return self.layout == other.layout
+        ours, theirs = ({1, *itertools.accumulate(one.shape, operator.mul)} for one in (self, other))
+        return ours <= theirs or theirs <= ours
+
     def row_errors(self, other: "Sketch") -> Array:
         """Each row's share of the squared distance."""
         errors: Array = np.square(self.projections - other.projections, dtype=float).mean(1) * self.weights
@@ -51,7 +60,7 @@ class Sketch:
 
     def distance(self, other: "Sketch") -> float:
         """The norm of the difference, relative to this tensor's: with the huge values or without, whichever is more."""
-        if self.layout != other.layout:
+        if not self.lines_up_with(other):
             return math.inf
         rest = self.rest.distance(other.rest) if self.rest and other.rest else 0
         return max(math.sqrt(self.row_errors(other).sum()), rest)

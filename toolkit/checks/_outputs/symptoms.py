@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from toolkit.checks._outputs.pairing import DIFFERS
-from toolkit.checks._outputs.sketch import Array, Sketch, matched_features, relative_error
+from toolkit.checks._outputs.sketch import Array, Sketch, matched_features, relative_error, sketch_of
 
 
 def symptoms_of_values(
@@ -18,9 +18,11 @@ def symptoms_of_values(
     if first.is_finite != second.is_finite:
         yield f"NaN in the {'second' if first.is_finite else 'first'} model only"
         return
-    if features is None and first.layout != second.layout:
+    if features is None and not first.lines_up_with(second):
         yield f"the shapes are {list(first.shape)} and {list(second.shape)}"
-        if sorted(first.shape) == sorted(second.shape) and _have_equal_norms(first, second, rounding):
+        if first.layout == second.layout and math.sqrt(first.row_errors(second).sum()) <= DIFFERS * rounding:
+            yield "the same values in the same order, as from a wrong view or reshape"
+        elif sorted(first.shape) == sorted(second.shape) and _have_equal_norms(first, second, rounding):
             yield "a transposition: the same values, with the axes in another order"
         return
     while first.rest and second.rest and first.rest.distance(second.rest) == first.distance(second):
@@ -47,12 +49,14 @@ def symptoms_of_values(
 def symptoms_of_modules(first: Module, second: Module) -> Iterator[str]:
     """What the two modules' own parameters and settings give away."""
     theirs = dict(second.named_parameters(recurse=False))
-    for name, weight in first.named_parameters(recurse=False):
+    ours = dict(first.named_parameters(recurse=False))
+    for name, weight in ours.items():
         other = theirs.get(name)
         if type(weight) is not torch.nn.Parameter or weight.is_meta:
             continue
-        if name == "bias" and "weight" in theirs and weight.any() and (other is None or not other.any()):
-            yield "the bias is missing or zero in the second model"
+        if name == "bias" and weight.any() and (other is None or not other.any()):
+            if _look_equal(ours.get("weight"), theirs.get("weight")):  # or else a norm may have been folded into both
+                yield "the bias is missing or zero in the second model"
         elif other is not None and weight.ndim == 2 and weight.shape == other.shape and _is_transposed(weight, other):
             yield f"{name} is transposed"
     for name, value in vars(first).items():
@@ -60,6 +64,12 @@ def symptoms_of_modules(first: Module, second: Module) -> Iterator[str]:
         is_setting = isinstance(value, float | int | str) and type(other) is type(value)
         if is_setting and value != other and name != "training" and not name.startswith("_"):
             yield f"{name} is {value!r} in the first model and {other!r} in the second"
+
+
+def _look_equal(first: Tensor | None, second: Tensor | None) -> bool:
+    if type(first) is not torch.nn.Parameter or type(second) is not torch.nn.Parameter:
+        return False
+    return sketch_of(first).distance(sketch_of(second)) < 0.01
 
 
 def _is_transposed(first: Tensor, second: Tensor) -> bool:
