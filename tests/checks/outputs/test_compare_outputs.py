@@ -299,7 +299,7 @@ LATE = (torch.arange(12) >= 5)[:, None]
         (lambda x: x.roll(3, -1), "the same features in another order"),
         (lambda x: x.transpose(1, 2).reshape(x.shape), "a transposition or a permutation"),
         (lambda x: x.transpose(1, 2), "a transposition: "),
-        (lambda x: x.transpose(0, 1), "a transposition: "),
+        (lambda x: x.transpose(0, 1), "a transposition or a permutation"),
         (lambda x: x.view(12, 2, 32), "a wrong view or reshape"),
         (lambda x: x[..., :8], "the shapes are [2, 12, 32] and [2, 12, 8]"),
         (lambda x: x + LATE * x.sin(), "from position 5 on"),
@@ -557,3 +557,86 @@ def test_a_merge_in_place_is_refused():
     tuned = peft.get_peft_model(tiny_llama(), peft.LoraConfig(init_lora_weights=False))
     with pytest.raises(ValueError, match="compared with itself"):
         compare_outputs(tuned, tuned.merge_and_unload(), IDS)
+
+
+class SeparateProjections(nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.parts, self.out = nn.ModuleList(nn.Linear(32, 32) for _ in "qkv"), nn.Linear(32, 32)
+        self.out.load_state_dict(attention.out_proj.state_dict())
+        for part, weight, bias in zip(
+            self.parts, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3), strict=True
+        ):
+            part.load_state_dict({"weight": weight, "bias": bias})
+
+    def forward(self, x):
+        return self.out(F.scaled_dot_product_attention(*(part(x) for part in self.parts)))
+
+
+class PostNormLayer(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.attend, self.norms = SeparateProjections(layer.self_attn), nn.ModuleList([layer.norm1, layer.norm2])
+        self.mlp, self.skip = nn.Sequential(layer.linear1, nn.ReLU(), layer.linear2), torch.clone
+
+    def forward(self, x):
+        x = self.norms[0](x + self.attend(x))
+        return self.norms[1](self.skip(x) + self.mlp(x))
+
+
+def test_correct_code_beside_a_fused_attention_is_not_blamed():
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(32, 1, 64, batch_first=True) for _ in range(3)))
+    port = nn.Sequential(*map(PostNormLayer, model))
+    port[0].skip = torch.detach
+    assert compare_outputs(model, port, X, gradients=True).module == "0"
+    port[1].attend.out.weight.data = port[1].attend.out.weight.data.T
+    assert compare_outputs(port, model, X).module == "1.attend"
+
+
+def test_a_changed_input_is_not_blamed_on_the_layers_behind_it():
+    model, images = convnet()
+
+    class Bgr(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(*model[0], *model[1], *model[2:])
+
+        def forward(self, x):
+            return self.net(x.flip(1))
+
+    assert compare_outputs(model, Bgr(), images).module == ""
+
+
+def test_the_name_covers_all_that_could_not_be_paired():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)))
+    up, down = model[1][0], model[1][2]
+    port = Function(lambda x: F.linear(F.linear(x, up.weight, up.bias).relu(), down.weight, down.bias), model[0])
+    diff = compare_outputs(model, port, X)
+    assert (diff.module, "may be in any of 1.[0-2]" in diff.notes[0]) == ("1", True), diff
+
+
+def test_a_tuple_against_a_mapping():
+    layer = nn.Linear(32, 32)
+    model = Function(lambda y: {"hidden": y, "pooled": y.mean(1)}, layer)
+    assert "[2, 32] and [2, 12]" in str(compare_outputs(model, Function(lambda y: (y, y.mean(2)), layer), X))
+    assert "another order" in compare_outputs(model, Function(lambda y: (y.mean(1), y), layer), X).notes[0]
+    assert not compare_outputs(model, Function(lambda y: (y, y.mean(1)), layer), X).notes
+
+
+def test_a_norm_is_not_paired_with_a_later_one_that_resembles_it():
+    class Residual(nn.Module):
+        def __init__(self, **parts):
+            super().__init__()
+            self.parts = nn.ModuleDict(parts)
+
+        def forward(self, x):
+            first, body, last = self.parts.values()
+            return last(x + body(first(x)))
+
+    body = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(14)))
+    for layer in body:
+        nn.init.orthogonal_(layer.weight)
+    model = Residual(first=nn.LayerNorm(32), body=body, last=nn.LayerNorm(32))
+    port = Residual(a=nn.LayerNorm(32), b=body, c=nn.LayerNorm(32))
+    port.parts.a.weight.data.normal_(0, 0.4)
+    assert compare_outputs(model, port, 2 * X).module == "parts.first"

@@ -1,19 +1,18 @@
 """Telling the module that makes a difference from those that inherit it."""
 
 import math
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from toolkit._names.patterns import is_index
-from toolkit.checks._outputs.pairing import DIFFERS, Difference, Pair, pair_of
-from toolkit.checks._outputs.recording import Activation, Gradient, Place
-from toolkit.checks._outputs.sketch import Sketch
+from toolkit.checks._outputs.pairing import DIFFERS, Pair, pair_of
+from toolkit.checks._outputs.recording import Activation, Place, Recording
 
 # In multiples of the rounding.
 _AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, diluted by a residual
 _GROSS = 10 * DIFFERS
 _BEYOND_DOUBT = 300.0
-GRADIENT_DIFFERS = 8.0  # hundreds are tested, some of them small
 
 _OTHER_VALUES = 0.5  # a relative error
 
@@ -91,6 +90,40 @@ def _cancelled_on_the_way(reached: set[Activation], pairs: Mapping[Activation, P
     return harmless | {one for one in cancelled if any(map(surely_differs, one.parents & harmless))}
 
 
+def module_of(culprit: Pair, pairs: Mapping[Activation, Pair]) -> tuple[str, list[str]]:
+    """The module to name, and the modules in it that may hold the bug, if there are several.
+
+    A tensor without a counterpart may be wrong already. So the name covers all the way back to tensors that have one.
+    """
+    unknown, stack = {culprit.first}, [culprit.first]
+    while stack:
+        parents = {one for one in stack.pop().parents if one not in pairs and one.parents} - unknown
+        unknown |= parents
+        stack += parents
+    names = list(dict.fromkeys(one.module for one in sorted(unknown, key=lambda one: one.index)))
+    around = ".".join(os.path.commonprefix([name.split(".") for name in names]))  # noqa: RUF071 (these are no paths)
+    return around, [] if around == culprit.first.module else list(filter(None, names))
+
+
+def enclosing(culprit: Pair, first: Recording, surplus: Callable[[str], int]) -> Pair | None:
+    """The module around the culprit's, if the second model's module stands for all of that, as a fused attention does.
+
+    `surplus` is how many more weights a module of the first model has than that module of the second.
+    """
+    name = culprit.first.module
+    is_output = culprit.second.places[0][1] == "output"
+    if not is_output or culprit.features is not None or culprit.error < _OTHER_VALUES or surplus(name) >= 0:
+        return None
+    while name and surplus(name) < 0:
+        name = name.rpartition(".")[0]
+    for one in first.activations[culprit.first.index :] if name and not surplus(name) else ():
+        for index, place in enumerate(one.places):
+            if place[:2] == (name, "output"):
+                pair = _at(one, index, culprit.second)
+                return pair if DIFFERS < pair.ratio < math.inf else None
+    return None
+
+
 def changed_in_passing(
     culprit: Pair, pairs: Mapping[Activation, Pair], theirs: Mapping[Place, Activation]
 ) -> Pair | None:
@@ -135,36 +168,3 @@ def _place_as_input(parent: Activation, child: Activation) -> int | None:
 def _at(one: Activation, index: int, other: Activation) -> Pair:
     """As if `one` were made at its place of this index, by the module that passed it there."""
     return pair_of(replace(one, module=one.senders[index], places=one.places[index:]), other)
-
-
-GradientPair = Difference[Gradient]
-
-
-def pair_gradients(pairs: Iterable[Pair]) -> list[GradientPair]:
-    """The gradients of equal tensors, at calls with equal outputs, in the order of the backward pass."""
-
-    found = []
-    for pair in pairs:
-        for one in pair.first.gradients if pair.ratio <= DIFFERS and pair.features is None else ():
-            options = [
-                Difference(one, other, _gradient_error(one.sketch, other.sketch))
-                for other in pair.second.gradients
-                if one.is_leaf == other.is_leaf and one.of.distance(other.of) <= DIFFERS * pair.rounding
-            ]
-            found += [min(options, key=lambda option: option.error)] if options else []
-    found = [pair for pair in found if pair.first.sketch or pair.second.sketch]
-    return sorted(found, key=lambda pair: pair.first.order or pair.second.order)
-
-
-def _gradient_error(first: Sketch | None, second: Sketch | None) -> float:
-    """Relative to the larger, since a gradient that should be zero, as a key bias's, is all rounding in both."""
-    if first and second:
-        return min(first.distance(second), second.distance(first))
-    lone = first or second
-    return float(lone is not None and lone.squares.any())
-
-
-def first_gradient_difference(pairs: list[GradientPair]) -> GradientPair | None:
-    """Only the gradients of parameters and inputs decide. The others show where the difference began."""
-    differing = [pair for pair in pairs if pair.ratio > GRADIENT_DIFFERS]
-    return differing[0] if any(pair.first.is_leaf for pair in differing) else None

@@ -1,13 +1,15 @@
 """Finding, for each activation of the first model, the one that stands for it in the second.
 
 Values decide: an activation that the second model also computes, anywhere, agrees. The rest are paired by weaker
-evidence, in this order: the same name; being each other's nearest; being computed from activations that are paired.
-The last also finds a projection inside a fused one. What has no counterpart stays unpaired, and is never blamed.
+evidence, in this order: the same name; being each other's nearest; being computed from activations that are paired,
+which also finds a projection inside a fused one; being all that a differing pair is computed from. What has no
+counterpart stays unpaired.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -20,7 +22,8 @@ from toolkit.checks._outputs.sketch import Array, matched_features, relative_err
 
 DIFFERS = 2.5  # times the rounding. Correct pairs measure between 0.4 and 1.
 _MOST_FUSED = 16  # times as wide. A few features, such as LoRA's, correlate with some of very many by chance.
-_RELATED = 0.5  # a relative error. Unrelated tensors are at 1.4.
+_MOST_BETWEEN = 12  # activations that the second model may show, where the first shows none
+_CLOSE, _RELATED = 0.1, 0.5  # relative errors. Unrelated tensors are at 1.4.
 
 
 _Recorded = TypeVar("_Recorded", Activation, Gradient)
@@ -53,7 +56,7 @@ def pair_of(first: Activation, second: Activation) -> Pair:
 
 
 def pair_outputs(first: Recording, second: Recording) -> dict[str, Pair]:
-    """By key where both have it, and otherwise by shape and values. If nothing fits, the first of each."""
+    """By key where both have it, else by shape and values, else by position. If nothing fits, the first of each."""
     is_same_type = first.outputs.keys() == second.outputs.keys()  # then the order of a tuple matters too
     keyed = [key for key in first.outputs if key in second.outputs and (is_same_type or not key[:1].isdigit())]
     pairs = {key: pair_of(first.outputs[key], second.outputs[key]) for key in keyed}
@@ -66,6 +69,14 @@ def pair_outputs(first: Recording, second: Recording) -> dict[str, Pair]:
     for key, pair in sorted(options, key=lambda option: option[1].error):
         if key not in pairs and all(pair.second is not other.second for other in pairs.values()):
             pairs[key] = pair
+    by_position = {
+        key: pair_of(one, other)
+        for (key, one), other in zip(first.outputs.items(), second.outputs.values(), strict=False)
+    }
+    is_tuple = any(key.isdigit() for key in [*first.outputs, *second.outputs])
+    is_in_order = all(key in by_position and by_position[key].second is pair.second for key, pair in pairs.items())
+    if is_tuple and is_in_order and len(first.outputs) == len(second.outputs):
+        return by_position
     key = next(iter(first.outputs))
     return pairs or {key: pair_of(first.outputs[key], next(iter(second.outputs.values())))}
 
@@ -78,21 +89,41 @@ def pair_activations(first: Recording, second: Recording) -> dict[Activation, Pa
         if one in pairs and pair.error <= 1.5 * pairs[one].error:
             pairs[one] = pair
     taken = {pair.second for pair in pairs.values()}
-
-    def offer(pair: Pair) -> None:
+    related = [pair for pair, is_mutual in nearest if is_mutual and pair.error < _RELATED]
+    doubtful = {pair for pair in related if pair.error > _CLOSE and _comes_late(pair, pairs)}
+    # The generators are lazy, so each sees the pairs that have been made so far.
+    for pair in itertools.chain(
+        _by_name(named.values(), pairs, taken),
+        (pair for pair in related if pair not in doubtful and pair.second not in taken),
+        _by_parents(first, second, pairs, taken),
+        (pair for pair in related if pair.second not in taken),
+        _by_children(first, pairs, taken),
+    ):
         if pair.first not in pairs:
             pairs[pair.first] = pair
             taken.add(pair.second)
+    return pairs
 
-    for pair in named.values():
-        is_only_a_position = is_index(pair.first.places[0][0].rpartition(".")[2])  # as in a Sequential
+
+def _comes_late(pair: Pair, agreeing: Mapping[Activation, Pair]) -> bool:
+    """Whether the second is made long after the equals of the first's inputs. The norms of all layers look alike."""
+    inputs = [agreeing[one].second.index if one in agreeing else math.inf for one in pair.first.parents]
+    return pair.second.index > max(inputs, default=math.inf) + _MOST_BETWEEN
+
+
+def _by_name(named: Iterable[Pair], pairs: Mapping[Activation, Pair], taken: set[Activation]) -> Iterator[Pair]:
+    for pair in named:
+        name, other_name = (one.places[0][0].rpartition(".")[2] for one in (pair.first, pair.second))
         is_handed_on = any(pairs[parent].second is pair.second for parent in pair.first.parents if parent in pairs)
-        is_plausible = pair.second not in taken or pair.error < _RELATED or not is_only_a_position
+        # A position in a Sequential is the weakest of names.
+        is_plausible = not is_index(name) or pair.error < _RELATED or (name == other_name and pair.second not in taken)
         if is_handed_on or (is_plausible and pair.error < math.inf):
-            offer(pair)
-    for pair, is_mutual in nearest:
-        if is_mutual and pair.error < _RELATED and pair.second not in taken:
-            offer(pair)
+            yield pair
+
+
+def _by_parents(
+    first: Recording, second: Recording, pairs: Mapping[Activation, Pair], taken: set[Activation]
+) -> Iterator[Pair]:
     children = defaultdict(list)
     for activation in second.activations:
         for parent in activation.parents:
@@ -101,10 +132,17 @@ def pair_activations(first: Recording, second: Recording) -> dict[Activation, Pa
         cousins = {child for parent in one.parents if parent in pairs for child in children[pairs[parent].second]}
         others = sorted(cousins, key=lambda other: other.index)
         if fused := list(_fused(one, others)):
-            offer(max(fused, key=lambda pair: pair.ratio))
-        elif alike := [other for other in others if other not in taken and _are_alike(one, other)]:
-            offer(min((pair_of(one, other) for other in alike), key=lambda pair: pair.error))
-    return pairs
+            yield max(fused, key=lambda pair: pair.ratio)
+        elif alike := [pair_of(one, other) for other in others if other not in taken and _are_alike(one, other)]:
+            yield min(alike, key=lambda pair: (len(pair.second.parents) != len(pair.first.parents), pair.error))
+
+
+def _by_children(first: Recording, pairs: Mapping[Activation, Pair], taken: set[Activation]) -> Iterator[Pair]:
+    for pair in map(pairs.get, reversed(first.activations)):
+        if pair and pair.ratio > DIFFERS and len(pair.first.parents) == len(pair.second.parents) == 1:
+            [one], [other] = pair.first.parents, pair.second.parents
+            if other not in taken and _are_alike(one, other):
+                yield pair_of(one, other)
 
 
 def _are_alike(one: Activation, other: Activation) -> bool:

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,14 +24,14 @@ from toolkit._backends.torch.dispatch import (
     Operator,
     Schema,
     is_wrapper_subclass,
-    map_tensors,
     modes_suspended,
     tensors_in,
     tree_map_only,
 )
 from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
+from toolkit.checks._outputs.fused import by_value
 from toolkit.checks._outputs.rounding import Choice, Jitter, epsilon_of, is_rounded, representable, with_ties_broken_as
-from toolkit.checks._outputs.sketch import Sketch, sketch_of
+from toolkit.checks._outputs.sketch import Array, Sketch, sketch_of
 
 _RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
 
@@ -47,6 +47,7 @@ class Gradient:
     of: Sketch
     is_leaf: bool
     sketch: Sketch | None = None
+    by_value: Array | None = None  # only for a parameter that the other model has in another arrangement
     order: int = 0
     rounding: float = 0.0
 
@@ -68,18 +69,22 @@ class Recording:
     roots: Sequence[str]  # the outputs from which the backward pass starts
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
+    parameters: dict[str, Gradient] = field(default_factory=dict)  # their gradients, by name
     skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
     choices: list[Choice] = field(default_factory=list)
     operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
 
 
-def record(model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Sequence[str] = ()) -> Recording:
+def record(
+    model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Sequence[str], grouped: Collection[str]
+) -> Recording:
     """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them.
 
-    With `roots`, a backward pass starts from the outputs of those names.
+    With `roots`, a backward pass starts from the outputs of those names. The gradients of the `grouped` parameters
+    are also kept by value.
     """
-    return _Recorder(model, roots, ties, None).run_on(inputs)
+    return _Recorder(model, roots, ties, None, grouped).run_on(inputs)
 
 
 def measure_rounding(recording: Recording, model: Module, inputs: object, epsilon: float) -> None:
@@ -100,18 +105,23 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
 
 class _Recorder(Sandbox):
     def __init__(
-        self, model: Module, roots: Sequence[str], ties: tuple[list[Choice], float], jitter: Jitter | None
+        self,
+        model: Module,
+        roots: Sequence[str],
+        ties: tuple[list[Choice], float],
+        jitter: Jitter | None,
+        grouped: Collection[str] = (),
     ) -> None:
         super().__init__(lone_draw=None)
         self._model, self._gradients, self._jitter = model, bool(roots), jitter
         self._earlier_choices, self._tie_epsilon = iter(ties[0]), ties[1]
-        self._recording = Recording(roots)
+        self._recording, self._grouped = Recording(roots), grouped
         self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
         self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
         self._makers: dict[int, str] = {}  # by storage: the module that returned it, if that made no activation
         self._calls: list[tuple[str, list[Gradient]]] = []  # the modules that are running
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._watched: set[int] = set()  # parameters, by id
+        self._unwatched: dict[int, str] = {}  # the parameters' names, by id
         self._arrivals = itertools.count(1)
         self._epsilon = 0.0  # of the coarsest operator since a module last began or ended
 
@@ -126,6 +136,8 @@ class _Recorder(Sandbox):
                 for name, module in self._model.named_modules()
                 if module is self._model or not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
             }
+            if self._gradients:
+                self._unwatched = {id(self.copy(weight)): name for name, weight in self._model.named_parameters()}
             enter, leave = self._enter, self._leave
             for module, name in names.items():
                 if module is not model:
@@ -219,26 +231,37 @@ class _Recorder(Sandbox):
             self._origins[storage] = frozenset().union(*filter(None, map(self._origins.get, read)))
 
     def _enter(self, name: str, module: Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        caller = self._calls[-1][0] if self._calls else name
+        is_root = not self._calls
+        caller = name if is_root else self._calls[-1][0]
+        # Ports write their masks and positions in many ways, but a lookup shows which indices count.
+        is_lookup = isinstance(module, torch.nn.Embedding) and not is_root
         gradients: list[Gradient] = []
-
-        def noted(tensor: Tensor) -> Tensor:
-            # Ports write their masks and positions in many ways, but a lookup shows which indices count.
-            is_index = isinstance(module, torch.nn.Embedding) and bool(self._calls)
-            if not (_is_plain(tensor) and (is_index or self._recorded(tensor) or is_rounded(tensor))):
-                return tensor
-            sketch = self._note(tensor, caller, name, "input").sketch
-            if tensor.requires_grad and not (self._calls and getattr(module, "inplace", False)):
-                # A view's gradient is only what this module passes back, but its hook is lost if it is written to.
-                tensor = tensor.view_as(tensor) if self._calls else tensor
-                gradients.append(self._watch(tensor, Gradient(name, (name, "input"), sketch, is_leaf=not self._calls)))
-            return tensor
-
         with modes_suspended():
-            aliased = map_tensors(noted, args, kwargs) if self._gradients else list(map(noted, _tensors(args, kwargs)))
+            noted = {
+                tensor: self._note(tensor, caller, name, "input")
+                for tensor in tensors_in((*args, *kwargs.values()))
+                if _is_plain(tensor) and (is_lookup or self._recorded(tensor) or is_rounded(tensor))
+            }
+
+            @functools.cache  # an attention gets one tensor three times, and passes back one gradient for it
+            def watched(tensor: Tensor) -> Tensor:
+                if not (tensor.requires_grad and tensor in noted):
+                    return tensor
+                alias = tensor if is_root else tensor.view_as(tensor)  # whose gradient is this module's share alone
+                gradients.append(self._watch(alias, Gradient(name, (name, "input"), noted[tensor].sketch, is_root)))
+                return alias
+
+            if self._gradients and (is_root or not getattr(module, "inplace", False)):  # a write drops a view's hook
+                # A list or a cache is left as it is, since the module may add to it for its caller.
+                args, kwargs = tree_map_only(
+                    Tensor,
+                    watched,
+                    (args, kwargs),
+                    is_leaf=lambda item: not (is_root or item is kwargs or isinstance(item, tuple)),
+                )
         self._calls.append((name, gradients))
         self._epsilon = 0.0
-        return aliased if isinstance(aliased, tuple) else (args, kwargs)
+        return args, kwargs
 
     def _leave(self, name: str, module: Module, args: Args, output: object) -> object:
         while (call := self._calls.pop())[0] != name:  # a module may have raised, and its caller carried on
@@ -297,14 +320,22 @@ class _Recorder(Sandbox):
 
     def _watch_parameters(self, name: str, module: Module, output: Activation) -> Iterator[Gradient]:
         for label, parameter in module.named_parameters():
-            if parameter.requires_grad and _is_plain(parameter) and id(parameter) not in self._watched:
-                self._watched.add(id(parameter))
+            if parameter.requires_grad and _is_plain(parameter) and id(parameter) in self._unwatched:
+                full_name = self._unwatched.pop(id(parameter))
                 if isinstance(vars(module).get(label.rpartition("_")[0]), Tensor):
                     continue  # `weight_v` or `weight_orig` may equal the weight that is made from it, and is not that
                 gradient = Gradient(name, (name, label), sketch_of(parameter), is_leaf=True)
                 if parameter.ndim == 1:  # kernels add up a bias's gradient row by row, in its own dtype
                     gradient.rounding = epsilon_of("", parameter) * math.sqrt(output.sketch.layout[0]) / 2
+                self._recording.parameters[full_name] = gradient
+                if full_name in self._grouped:
+                    parameter.register_hook(functools.partial(self._keep_by_value, gradient, parameter.detach()))
                 yield self._watch(parameter, gradient)
+
+    def _keep_by_value(self, gradient: Gradient, weight: Tensor, value: Tensor | None) -> None:
+        if value is not None:
+            with modes_suspended():
+                gradient.by_value = by_value(weight, value.to_dense(), self._tie_epsilon)
 
     def _watch(self, tensor: Tensor, gradient: Gradient) -> Gradient:
         def arrive(value: Tensor | None) -> None:
@@ -328,10 +359,6 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _view_of(tensor: Tensor) -> object:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-
-
-def _tensors(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return tensors_in((*args, *kwargs.values()))
 
 
 def _as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:

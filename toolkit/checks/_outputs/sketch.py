@@ -23,6 +23,7 @@ _MOST_ROWS = 4096  # beyond this, rows are added together
 _SAMPLE_ROWS, _SAMPLE_WIDTH = 16, 2**15
 _MATCHED_FEATURES = 64
 _NAN_CODE = 7
+_LIKE_VALUES = 0.1  # a distance
 HUGE = 100.0  # the smallest mask in common use is Swin's -100
 
 
@@ -46,13 +47,6 @@ class Sketch:
         sizes: Array = self.squares + np.sort(self.squares)[len(self.squares) // 2] + self.squares.mean() * 1e-6
         return 1 / sizes if sizes.all() else np.ones_like(sizes)
 
-    def lines_up_with(self, other: "Sketch") -> bool:
-        """Whether one shape is the other with some axes merged, as [8, 5] is [2, 4, 5], and [4, 2, 5] is not."""
-        if self.layout != other.layout or self.shape == other.shape:
-            return self.layout == other.layout
-        ours, theirs = ({1, *itertools.accumulate(one.shape, operator.mul)} for one in (self, other))
-        return ours <= theirs or theirs <= ours
-
     def row_errors(self, other: "Sketch") -> Array:
         """Each row's share of the squared distance."""
         errors: Array = np.square(self.projections - other.projections, dtype=float).mean(1) * self.weights
@@ -60,10 +54,19 @@ class Sketch:
 
     def distance(self, other: "Sketch") -> float:
         """The norm of the difference, relative to this tensor's: with the huge values or without, whichever is more."""
-        if not self.lines_up_with(other):
+        if self.layout != other.layout:
             return math.inf
         rest = self.rest.distance(other.rest) if self.rest and other.rest else 0
-        return max(math.sqrt(self.row_errors(other).sum()), rest)
+        distance = max(math.sqrt(self.row_errors(other).sum()), rest)
+        return math.inf if distance < _LIKE_VALUES and not _are_compatible(self.shape, other.shape) else distance
+
+
+def _are_compatible(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether one is the other with some axes merged. [8, 5] may stand for [2, 4, 5], but [4, 2, 5] is a wrong view."""
+    if shape == other:
+        return True
+    ours, theirs = ({1, *itertools.accumulate(sizes, operator.mul)} for sizes in (shape, other))
+    return ours <= theirs or theirs <= ours
 
 
 def sketch_of(tensor: Tensor, *, keeps_sample: bool = True) -> Sketch:

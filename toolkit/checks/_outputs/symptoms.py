@@ -12,23 +12,21 @@ from toolkit.checks._outputs.pairing import DIFFERS
 from toolkit.checks._outputs.sketch import Array, Sketch, matched_features, relative_error, sketch_of
 
 
-def symptoms_of_values(
+def of_values(
     first: Sketch, second: Sketch, features: tuple[Array, Array] | None, rounding: float, inputs: object
 ) -> Iterator[str]:
     if first.is_finite != second.is_finite:
         yield f"NaN in the {'second' if first.is_finite else 'first'} model only"
         return
-    if features is None and not first.lines_up_with(second):
+    if features is None and first.distance(second) == math.inf:
         yield f"the shapes are {list(first.shape)} and {list(second.shape)}"
-        if first.layout == second.layout and math.sqrt(first.row_errors(second).sum()) <= DIFFERS * rounding:
+        if first.layout == second.layout:
             yield "the same values in the same order, as from a wrong view or reshape"
         elif sorted(first.shape) == sorted(second.shape) and _have_equal_norms(first, second, rounding):
             yield "a transposition: the same values, with the axes in another order"
         return
     while first.rest and second.rest and first.rest.distance(second.rest) == first.distance(second):
         first, second = first.rest, second.rest
-    if features is None and (where := _positions(first, second, rounding, inputs)):
-        yield where
     ours, theirs = (sample.astype(float) for sample in features or (first.sample, second.sample))
     error = relative_error(ours, theirs)
     limit = min(error / 3, max(DIFFERS * rounding, error / 100))
@@ -36,7 +34,10 @@ def symptoms_of_values(
     if relative_error(ours, theirs - (factor - 1) * ours) < limit * min(1, abs(factor) or 1):
         digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
         yield f"a constant factor: the second is {factor:.{digits}g} times the first"
-    elif len(ours) > 2 and relative_error(ours, theirs - (theirs - ours).mean(0)) < limit:
+        return
+    if features is None and (where := _positions(first, second, rounding, inputs)):
+        yield where
+    if len(ours) > 2 and relative_error(ours, theirs - (theirs - ours).mean(0)) < limit:
         yield "a constant offset for each feature, as from a missing or wrong bias"
     elif features is None and error > 0.1:
         has_same_values = relative_error(np.sort(ours), np.sort(theirs)) < limit
@@ -46,7 +47,7 @@ def symptoms_of_values(
             yield "a transposition or a permutation: the same values in other places"
 
 
-def symptoms_of_modules(first: Module, second: Module) -> Iterator[str]:
+def of_modules(first: Module, second: Module) -> Iterator[str]:
     """What the two modules' own parameters and settings give away."""
     theirs = dict(second.named_parameters(recurse=False))
     ours = dict(first.named_parameters(recurse=False))

@@ -1,0 +1,163 @@
+"""The passes that a comparison takes, and its result."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch.nn import Module
+
+from toolkit._backends.torch.autograd import has_gradient_hooks
+from toolkit._base.text import abridge
+from toolkit._names.patterns import fold
+from toolkit.checks._outputs import backward, blame, fused, notes, symptoms
+from toolkit.checks._outputs.pairing import DIFFERS, Pair, by_place, pair_activations, pair_outputs
+from toolkit.checks._outputs.recording import Activation, Recording, measure_rounding, record
+from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
+
+
+class _Passes(NamedTuple):
+    first: Recording
+    second: Recording
+    outputs: dict[str, Pair]  # by their names in the first model
+
+
+@dataclass(frozen=True)
+class Comparison:
+    first: Module
+    second: Module
+    inputs: object
+    epsilon: float  # of the coarsest weights in either
+
+    def forward_only(self) -> OutputDiff:
+        return self._forward(self._record({}))[0]
+
+    def with_gradients(self) -> OutputDiff:
+        """A loss gets a backward pass of its own, since its gradient would be lost beside that of the logits."""
+        roots, *other_roots = _roots(self._record({}))  # only now is it known which outputs both models have
+        groups = fused.rearranged(self.first, self.second, self.epsilon)
+        diff = self._backward(roots, groups)
+        for losses in other_roots:
+            if diff.same and not (other := self._backward(losses, groups)).same:
+                where = f"only the gradient of {abridge(list(losses), 3)} differs, and not that of the other outputs"
+                return replace(other, symptoms=(where, *other.symptoms))
+        return diff
+
+    def _record(self, roots: Mapping[str, str], groups: Sequence[fused.Group] = ()) -> _Passes:
+        grouped, other_grouped = ({name for group in groups for name in group[side]} for side in (0, 1))
+        ours = record(self.first, self.inputs, ([], self.epsilon), list(roots), grouped)
+        theirs = record(self.second, self.inputs, (ours.choices, self.epsilon), list(roots.values()), other_grouped)
+        for side, recording in {"first": ours, "second": theirs}.items():
+            if not recording.outputs:
+                raise TypeError(
+                    f"{side} returns no tensor, or only empty ones; "
+                    "expected one, alone or in a tuple, mapping or dataclass"
+                )
+        outputs = pair_outputs(ours, theirs)
+        if all(pair.first.sketch.is_all_nan and pair.second.sketch.is_all_nan for pair in outputs.values()):
+            raise ValueError("both models return nothing but NaN; toolkit.params.find_nonfinite shows where it is made")
+        return _Passes(ours, theirs, outputs)
+
+    def _forward(self, passes: _Passes) -> tuple[OutputDiff, list[Pair]]:
+        pairs, culprit = self._locate(passes)
+        in_order = sorted(pairs.values(), key=lambda pair: pair.first.index)
+        rows = tuple(_row(pair, culprit) for pair in in_order)
+        outputs = tuple(_row(pair, None, key or "result") for key, pair in passes.outputs.items())
+        remarks = (*notes.about_outputs(*passes), *notes.about_precision(passes.first, passes.second, self.epsilon))
+        if culprit is None:
+            return OutputDiff(None, (), outputs, rows, remarks), in_order
+        module, suspects = blame.module_of(culprit, pairs)
+        if suspects:
+            places = abridge(fold(suspects), 4)
+            remarks += (
+                f"the bug may be in any of {places}: the second model has no equal of the tensors between them",
+            )
+        error = min(culprit.error, 1)
+        if 0.1 < culprit.error < math.inf and all(pair.error < error / 1000 for pair in passes.outputs.values()):
+            remarks += ("nearly all of this difference cancels out later. If it is meant, the bug is behind it",)
+        return OutputDiff(module, tuple(self._symptoms(culprit)), outputs, rows, remarks), in_order
+
+    def _locate(self, passes: _Passes) -> tuple[dict[Activation, Pair], Pair | None]:
+        """All the pairs, and the one to blame. The coarser model's rounding settles nearly every case."""
+        ours, theirs, outputs = passes
+        is_alike = ours.operators == theirs.operators
+        for recording, model in sorted([(ours, self.first), (theirs, self.second)], key=lambda side: -side[0].epsilon):
+            measure_rounding(recording, model, self.inputs, self.epsilon)
+            inner = pair_activations(ours, theirs)
+            pairs = inner | {pair.first: pair for pair in outputs.values()}
+            culprit = blame.first_difference(outputs.values(), pairs)
+            if not (ours.roots or blame.is_borderline(outputs.values(), culprit, has_same_operators=is_alike)):
+                break
+        if culprit is None:
+            return pairs, None
+        sizes = _sizes(self.second, culprit.second.module)
+        if whole := blame.enclosing(culprit, ours, lambda name: sum(_sizes(self.first, name)) - sum(sizes)):
+            others = {
+                one: pair for one, pair in pairs.items() if one.index not in (culprit.first.index, whole.first.index)
+            }
+            return others | {whole.first: whole}, whole
+        are_alike = _sizes(self.first, culprit.first.module) == sizes
+        changed = blame.changed_in_passing(culprit, inner, by_place(ours, theirs))
+        if earlier := changed or blame.inherited(culprit, inner, are_alike):
+            return pairs | {culprit.first: inner.get(culprit.first, culprit), earlier.first: earlier}, earlier
+        return pairs, culprit
+
+    def _symptoms(self, culprit: Pair) -> Iterator[str]:
+        one, other = culprit.first, culprit.second
+        yield from symptoms.of_values(one.sketch, other.sketch, culprit.features, culprit.rounding, self.inputs)
+        if culprit.features is None:
+            yield from symptoms.of_modules(
+                self.first.get_submodule(one.module), self.second.get_submodule(other.module)
+            )
+
+    def _backward(self, roots: Mapping[str, str], groups: Sequence[fused.Group]) -> OutputDiff:
+        passes = self._record(roots, groups)
+        diff, pairs = self._forward(passes)
+        if not diff.same:
+            return replace(
+                diff, notes=(*diff.notes, "the gradients were not compared, since the forward passes differ")
+            )
+        gradients = backward.pair_gradients(pairs, groups, passes.first, passes.second)
+        wrong = backward.first_gradient_difference(gradients)
+        rows = (*diff.rows, *(_gradient_row(pair, wrong) for pair in gradients))
+        remarks = (*diff.notes, *notes.about_gradients(passes.first, gradients))
+        if any(map(has_gradient_hooks, [*self.first.parameters(), *self.second.parameters()])):
+            remarks += ("hooks that were put on parameters with register_hook were not run",)
+        if wrong is None:
+            return replace(diff, rows=rows, notes=remarks)
+        return OutputDiff(wrong.first.module, tuple(self._gradient_symptoms(wrong)), diff.outputs, rows, remarks)
+
+    def _gradient_symptoms(self, wrong: backward.GradientPair) -> Iterator[str]:
+        one, other = wrong.first, wrong.second
+        if not (one.sketch and other.sketch):
+            yield f"no gradient arrives in the {'second' if one.sketch else 'first'} model"
+        elif one.of.distance(other.of) > DIFFERS * wrong.rounding and one.is_leaf:
+            name = ".".join(filter(None, other.place))
+            yield f"the second model has this weight fused or reordered, in {name}, and the whole was compared"
+        else:
+            yield from symptoms.of_values(one.sketch, other.sketch, None, wrong.rounding, self.inputs)
+
+
+def _roots(passes: _Passes) -> list[dict[str, str]]:
+    """For each backward pass, the names of its outputs in the first model and in the second."""
+    names = {output: key for key, output in passes.second.outputs.items()}
+    floating = {key: pair for key, pair in passes.outputs.items() if pair.first.rounding} or passes.outputs
+    scalars = {key: names[pair.second] for key, pair in floating.items() if math.prod(pair.first.sketch.shape) == 1}
+    larger = {key: names[pair.second] for key, pair in floating.items() if key not in scalars}
+    return list(filter(None, [larger, scalars]))
+
+
+def _sizes(model: Module, name: str) -> list[int]:
+    return sorted(parameter.numel() for parameter in model.get_submodule(name).parameters())
+
+
+def _row(pair: Pair, culprit: Pair | None, tensor: str | None = None) -> OutputRow:
+    (module, side, _), (counterpart, _, _) = (one.places[-1 if tensor else 0] for one in (pair.first, pair.second))
+    status: Status = "first" if pair is culprit else "differs" if pair.ratio > DIFFERS else "same"
+    return OutputRow(module, tensor or side, counterpart, pair.error, pair.rounding, status)
+
+
+def _gradient_row(pair: backward.GradientPair, culprit: backward.GradientPair | None) -> OutputRow:
+    status: Status = "first" if pair is culprit else "differs" if pair.ratio > backward.GRADIENT_DIFFERS else "same"
+    (module, label), (counterpart, _) = pair.first.place, pair.second.place
+    return OutputRow(module, f"gradient of {label}", counterpart, pair.error, pair.rounding, status)
