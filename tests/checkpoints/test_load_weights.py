@@ -160,6 +160,7 @@ def test_without_strict_what_fits_is_loaded_but_never_nothing():
         ({"4.weight": torch.ones(7, 7)}, {}, "were saved with different values"),
         ({"4.bias": torch.ones(7, device="meta")}, {}, "meta device"),
         ({}, {"rename": {r"^module\.": ""}}, "is in no saved name"),
+        ({}, {"rename": {"4": "5", "4.bias": "b"}}, "Put this rule first"),
         ({}, {"rename": {"3": "4"}}, "the same name"),
     ],
 )

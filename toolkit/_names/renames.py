@@ -27,6 +27,8 @@ def renamed(names: Collection[str], rename: Rename | None) -> dict[str, str]:
         for old, new in (rename or {}).items():
             before, new_names = new_names, _with_rule(new_names, old, new)
             if new_names == before and old != new:
+                if any(_between_dots(old) in f".{name}." for name in names):
+                    raise ValueError(f"rename has {old!r}, which an earlier rule has changed. Put this rule first")
                 raise ValueError(
                     f"rename has {old!r}, which is in no saved name. It takes whole parts between dots, such as "
                     f"'encoder.layers', or a function; the names are {abridge(list(names), 3)}"
