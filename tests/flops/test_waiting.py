@@ -63,3 +63,33 @@ def test_a_meter_that_saw_no_step_says_so():
     with pytest.warns(TrainingWarning, match="20 batches and no step"), ThroughputMeter.for_model(model):  # noqa: PT031
         for _ in range(20):
             model(torch.ones(1, 2)).backward()
+
+
+@pytest.mark.parametrize(("period", "warned"), [(4, 1), (16, 1), (50, 0)])
+def test_stalls_that_keep_coming_are_told_and_a_lone_one_is_not(spend, period, warned):
+    model = nn.Linear(4, 4)
+    model.register_forward_hook(lambda *_: spend(0.1))
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        ThroughputMeter.for_model(model, peak=1e15) as meter,
+    ):
+        for step in range(1, 120):
+            spend(0 if step % period else 5)
+            model(torch.ones(1, 4)).sum().backward()
+            meter.step()
+    assert ["waits for data" in str(warning.message) for warning in seen] == [True] * warned
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_model_that_is_compiled_from_outside(spend, backend):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    compiled = torch.compile(model, backend=backend)
+    with ThroughputMeter.for_model(model, peak=1e15) as meter:
+        for _ in range(6):
+            spend(1)
+            loss = compiled(torch.ones(2, 4)).sum()
+            spend(3)
+            loss.backward()
+            rates = meter.step()
+    torch.compiler.reset()
+    assert rates.waiting == pytest.approx(1 / 4)

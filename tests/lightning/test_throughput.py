@@ -128,3 +128,12 @@ def test_a_save_of_the_weights_alone_is_no_training_time(tmp_path):
     rows, trainer = fit("pytorch_lightning", tmp_path, nn.Linear(2, 1), lambda net, x: net(x).sum(), batches, True)
     assert {float(row["tokens_per_second"]) for row in rows} == {4}
     assert "save_checkpoint" not in vars(trainer)
+
+
+@pytest.mark.filterwarnings("error::toolkit.errors.TrainingWarning", "ignore:.*returned `None`")
+def test_a_batch_that_is_skipped_is_left_out(tmp_path):
+    def skipping_loss(network, batch):
+        return None if batch["input_ids"].shape[1] == 4 else text_loss(network, batch)
+
+    rows, _ = fit("pytorch_lightning", tmp_path, tiny_llama(), skipping_loss, text_batches())
+    assert column(rows, "tokens_per_second") == [31, 31, 17, 20, 3, 12, 50]

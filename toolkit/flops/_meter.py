@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import statistics
 import sys
 import warnings
 import weakref
@@ -33,9 +32,6 @@ _STARVED = (
     "the model waits for data in {share:.0%} of each step. Give the DataLoader more workers, prepare the data "
     "beforehand, or look for slow code between one step and the next batch"
 )
-_MOST_WAITING = 1 / 3
-_WAITS_FOR_A_WARNING = 8
-_SHORTEST_WAIT = 0.02  # seconds. A trainer's own bookkeeping takes a few milliseconds.
 _CALLS_WITHOUT_A_STEP = 20
 _COUNT_BY_HAND = "ThroughputMeter(flops) takes a count of your own, such as that of estimate_flops"
 
@@ -139,10 +135,8 @@ class ThroughputMeter:
         rates = self.read()
         if rates.mfu is not None and rates.mfu > 1:
             self._warn_once("mfu", _IMPOSSIBLE_MFU.format(mfu=rates.mfu, peak=self._peak))
-        if self._watcher is not None and rates.waiting is not None and rates.waiting > _MOST_WAITING:
-            waits = [waited for waited, _ in self._watcher.waiting.steps]
-            if len(waits) >= _WAITS_FOR_A_WARNING and statistics.median(waits) > _SHORTEST_WAIT:
-                self._warn_once("waiting", _STARVED.format(share=rates.waiting))
+        if self._watcher is not None and self._watcher.waiting.is_starved:
+            self._warn_once("waiting", _STARVED.format(share=rates.waiting))
         return rates
 
     def read(self) -> Throughput:
@@ -152,7 +146,7 @@ class ThroughputMeter:
             return Throughput()
         tokens, model, hardware, real, trained, *_ = rates
         mfu, hfu = (None if flops is None or self._peak is None else flops / self._peak for flops in (model, hardware))
-        waiting = None if self._watcher is None else self._watcher.waiting.share()
+        waiting = None if self._watcher is None else self._watcher.waiting.share
         unit = "examples" if self._watcher is not None and real is None else "tokens"
         return Throughput(tokens, model, mfu, hfu, real, trained, waiting, _peak_memory(self._window.device), unit)
 

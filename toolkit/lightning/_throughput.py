@@ -41,7 +41,7 @@ class ThroughputCallback(WatchingCallback):
         self._pause = contextlib.ExitStack()
         self._hooks = contextlib.ExitStack()
         self._last_step = 0
-        self._has_stepped = False
+        self._has_stepped = self._has_backward = False
 
     def __getstate__(self) -> dict[str, object]:
         """A copy that is made during a run watches nothing."""
@@ -62,12 +62,19 @@ class ThroughputCallback(WatchingCallback):
         if self._meter is not None:
             self._meter.record(batch)  # `training_step` need not call the module's `forward`
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: object) -> None:
+        self._has_backward = True
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if self._meter is not None and (trainer.global_step != self._last_step or self._has_stepped):
-            self._last_step, self._has_stepped = trainer.global_step, False
-            log_figures(trainer, self._meter.step().to_log(), step_to_log(trainer))
+            is_skipped = pl_module.automatic_optimization and not self._has_backward  # `training_step` returned None
+            self._last_step, self._has_stepped, self._has_backward = trainer.global_step, False, False
+            if is_skipped:
+                self._meter.discard()
+            rates = self._meter.read() if is_skipped else self._meter.step()
+            log_figures(trainer, rates.to_log(), step_to_log(trainer))
 
     def _save_in_a_pause(self, save: Callable[..., None], *args: object, **kwargs: object) -> None:
         self._pause_until_the_next_batch()

@@ -9,6 +9,7 @@ as is usual, the other steps are timed too.
 
 import contextlib
 import itertools
+import statistics
 from collections import deque
 from typing import Literal
 
@@ -20,12 +21,21 @@ from toolkit.flops._window import Event, event_now
 
 _State = Literal["waiting", "working", "off"]
 
+_MOST_WAITING = 1 / 3
+_SHORTEST_WAIT = 0.02  # seconds. A trainer's own bookkeeping takes a few milliseconds.
+_STEPS_FOR_A_MEDIAN = 8
+_STEPS_OF_STALLS = 20  # beyond those for which a single stall stays in the window
+
 
 class Waiting:
     def __init__(self, window: int) -> None:
         self.device: torch.device | None = None
         self.state: _State = "off"
-        self.steps: deque[tuple[float, float]] = deque(maxlen=window)  # seconds: waited, and in all
+        self.share: float | None = None
+        self.is_starved = False
+        self._waits: deque[float] = deque(maxlen=window)  # in seconds, as are the steps
+        self._steps: deque[float] = deque(maxlen=window)
+        self._slow_steps = 0  # in a row, after which the window had waited too long
         self._marks: list[tuple[Event, _State]] = []
         self._unfinished: deque[list[tuple[Event, _State]]] = deque()
         self._needs_matmuls = False
@@ -63,22 +73,30 @@ class Waiting:
                 self._marks[-1], self.state = (self._marks[-1][0], "working"), "working"
             self.enter("waiting")
 
-    def end_step(self) -> None:
+    def end_step(self, *, has_compiled: bool) -> None:
         self._begin_wait()
         self.enter("off")
         marks, self._marks = self._marks, []
-        if marks and type(marks[0][0]) is type(marks[-1][0]):  # or the accelerator was first used during the step
+        # Compiling would pass for a wait. The events are of two types if the accelerator was first used in the step.
+        if marks and not has_compiled and type(marks[0][0]) is type(marks[-1][0]):
             self._unfinished.append(marks)
         while self._unfinished and self._unfinished[0][-1][0].query():
             seconds = {"waiting": 0.0, "working": 0.0, "off": 0.0}
             for (start, state), (end, _) in itertools.pairwise(self._unfinished.popleft()):
                 seconds[state] += start.elapsed_time(end) / 1000
-            self.steps.append((seconds["waiting"], seconds["waiting"] + seconds["working"]))
+            self._add_step(seconds["waiting"], seconds["working"])
 
     def restart(self) -> None:
         self._marks = [(event_now(self.device), "waiting")] if self.state != "off" else []
         self.state = "waiting" if self._marks else "off"
 
-    def share(self) -> float | None:
-        waited, seconds = map(sum, zip((0.0, 0.0), *self.steps, strict=True))
-        return waited / seconds if seconds else None
+    def _add_step(self, waiting: float, working: float) -> None:
+        """A run is starved if most of its steps wait, or if stalls keep coming. One long save is neither."""
+        self._waits.append(waiting)
+        self._steps.append(waiting + working)
+        count, waited, seconds = len(self._waits), sum(self._waits), sum(self._steps)
+        self.share = waited / seconds if seconds else None
+        is_slow = waited > max(_MOST_WAITING * seconds, _SHORTEST_WAIT * count)
+        self._slow_steps = self._slow_steps + 1 if is_slow else 0
+        is_steady = is_slow and count >= _STEPS_FOR_A_MEDIAN and statistics.median(self._waits) > _SHORTEST_WAIT
+        self.is_starved = is_steady or self._slow_steps > count + _STEPS_OF_STALLS

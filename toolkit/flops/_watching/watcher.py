@@ -50,10 +50,10 @@ class Watcher:
         self._moes: dict[MoE, contextlib.ExitStack] = {}  # those that have a surplus, or may have, with their hooks
         self._new_forecast = functools.partial(Forecast, model, window)
         self._forecast = self._new_forecast()
-        self._compilations = count_compilations()
+        self._compilations = self._last_compilations = count_compilations()  # at the start, and at the last step
         self._thread = threading.current_thread()
         self._blindness: str | None = None  # why no step's FLOPs can be known
-        self._is_closed = False
+        self._is_closed = self._is_hidden = False
         self._should_count = True
         self._last_pass = self._usual_passes = 0
         self._steps, self._step_began, self._first_node = 0, 0.0, 0
@@ -108,7 +108,8 @@ class Watcher:
 
     def end_step(self) -> Step:
         seconds, nodes = time.perf_counter() - self._step_began, next_node_number() - self._first_node
-        self.waiting.end_step()
+        compilations, self._last_compilations = self._last_compilations, count_compilations()
+        self.waiting.end_step(has_compiled=compilations != self._last_compilations)
         self.calls.collect_compiled()
         flops = self._counted_flops() if self._should_count else None
         self._adapt_to_model()
@@ -136,7 +137,7 @@ class Watcher:
         self._subscribe()
         self._step_began = time.perf_counter()
         # Hidden kernels would pass for a wait.
-        if not (self._hidden.keeps_calls or self._blindness or self.calls.pauses):
+        if not (self._is_hidden or self._blindness or self.calls.pauses):
             self.waiting.begin_step(sees_matmuls=self._should_count)
 
     def _counted_flops(self) -> dict[Account, int]:
@@ -150,7 +151,7 @@ class Watcher:
     def _with_hidden_work(self, flops: dict[Account, int] | None) -> tuple[dict[Account, int] | None, bool]:
         """The step's FLOPs, traced if they could not be counted, and whether they can be known at all."""
         problem = self._blindness
-        is_hidden = self._hidden.is_hidden(self._moes)
+        is_hidden = self._is_hidden = self._hidden.is_hidden(self._moes)
         is_too_late = is_hidden and not self._hidden.keeps_calls  # to trace this step, whose calls were not kept
         if problem is None and is_hidden and not is_too_late:
             self._matmuls = 0  # tracing is not to be spared by a forecast
