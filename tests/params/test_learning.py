@@ -166,3 +166,83 @@ def test_a_bad_weight_that_the_parent_uses_itself_is_named():
     ):
         model(torch.ones(2))
     assert error.value.module == "head"
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
+
+
+def regression(model):
+    x = torch.randn(8, 16)
+    return (model(x) - x[:, :4]).square().mean()
+
+
+@pytest.mark.parametrize("when", [3, 15, 70])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_layer_that_is_unfrozen_later(when, is_added):
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.AdamW(model[2].parameters())
+
+    def after_step(step):
+        model[0].requires_grad_(step >= when)
+        if step == when and is_added:
+            optimizer.add_param_group({"params": model[0].parameters()})
+
+    messages = warnings_of(model, optimizer, steps=150, loss=regression, after_step=after_step)
+    assert ["lacks 2 of 4 trainable tensors" in message for message in messages] == [True] * (not is_added)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda model, optimizer: optimizer.param_groups[0].update(lr=0), "rate is 0 for 2 of 4 trainable tensors"),
+        (lambda model, optimizer: setattr(optimizer, "step", lambda: None), "Call optimizer.step()"),
+        (lambda model, optimizer: optimizer.register_step_pre_hook(lambda *_: model.zero_grad()), "zero_grad() only"),
+        (lambda model, optimizer: [group.update(lr=1e-13) for group in optimizer.param_groups], "Raise the rate"),
+        (lambda model, optimizer: nn.init.constant_(model[0].bias, -100), "dead ReLUs"),
+    ],
+)
+def test_each_stall_is_given_its_own_cause(fault, cause):
+    model = mlp()
+    optimizer = torch.optim.AdamW([{"params": model[0].parameters()}, {"params": model[2].parameters()}])
+    fault(model, optimizer)
+    (message,) = warnings_of(model, optimizer, steps=60, loss=regression)
+    assert cause in message
+
+
+def test_a_schedule_of_epochs_that_is_stepped_for_each_batch():
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    (message,) = warnings_of(model, optimizer, steps=60, loss=regression, after_step=lambda _: scheduler.step())
+    assert "next to 0 for 20 steps" in message
+
+
+@pytest.mark.parametrize("rate", [0, 1e-3])
+def test_a_layer_that_starts_at_zero_is_not_taken_for_dead(rate):
+    model = mlp()
+    nn.init.zeros_(model[2].weight)
+    messages = warnings_of(model, torch.optim.AdamW(model.parameters(), rate), loss=regression)
+    assert ["learning rate has been 0" in message for message in messages] == [True] * (not rate)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_update_ratio_of_a_large_vocabulary(kind, seed):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict({"embed": nn.Embedding(20_000, 16), "head": nn.Linear(16, 20_000, bias=False)})
+    optimizer, history = kind(model.parameters(), 0.01), []
+    frequencies = (1 / torch.arange(1.0, 20_001) ** (seed % 2))[torch.randperm(20_000)]  # even, or by Zipf's law
+    with GradientMonitor(model, optimizer=optimizer) as monitor:
+        for _ in range(3):
+            history.append(copy.deepcopy(model.state_dict()))
+            ids = torch.multinomial(frequencies, 65, replacement=True)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model.head(model.embed(ids[:-1])), ids[1:]).backward()
+            monitor.check()
+            optimizer.step()
+    for name, before in history[1].items():
+        ratio = float((history[2][name] - before).norm() / before.norm())
+        assert 1 / 1.5 < monitor.to_log()[f"update_ratio/{name}"] / ratio < 1.5

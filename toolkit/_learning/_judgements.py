@@ -12,6 +12,7 @@ from toolkit._names.patterns import fold
 if TYPE_CHECKING:
     from torch import Tensor
 
+LEAST_UNTRAINED = 0.1  # the share that a live run is warned of. Many healthy models have an unused pooler.
 _EXPERTS = re.compile(r"(.*?experts?[._])\w*?\d+\.")
 
 
@@ -32,8 +33,8 @@ def no_gradient(
         return None
     return max(_share(missing, sizes), len(missing) / len(sizes)), (
         f"No gradient reaches {_described(missing, sizes)}. They will keep their first values. Look for a detach(), a "
-        "no_grad() or checkpointing with use_reentrant=True between them and the loss. If they are not needed, freeze "
-        "them."
+        "no_grad(), dead ReLUs or checkpointing with use_reentrant=True between them and the loss. If they are not "
+        "needed, freeze them."
     )
 
 
@@ -52,6 +53,15 @@ def peak_rate(group: Mapping[str, Any]) -> float | None:
     """A parameter group's learning rate after warm-up. torch's schedulers leave it in the group."""
     rates = [float(group[key]) for key in ("lr", "initial_lr", "max_lr") if group.get(key) is not None]
     return max(rates, default=None)
+
+
+def zero_rate(sizes: Mapping[str, int], still: Collection[str]) -> str:
+    """`still` are in parameter groups whose `peak_rate` is 0."""
+    return (
+        f"The learning rate is 0 for {_described(still, sizes)}. No scheduler has recorded a higher one, so they will "
+        "never move. Check how the rate is computed and parsed; if your loop sets it at each step, make the optimizer "
+        "with the peak rate. If they are not to learn, freeze them."
+    )
 
 
 def lost_share(steps: Iterable[tuple[Tensor, Tensor, Tensor]]) -> float:

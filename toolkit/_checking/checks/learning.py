@@ -116,13 +116,9 @@ def updates_lost(run: Run) -> Problem | None:
     groups = [group for group in run.groups if group.names]
     still = [name for group in groups if _learning.peak_rate(group.settings) == 0 for name in group.names]
     if still:
-        total = sum(len(group.names) for group in groups)
-        return Problem(
-            f"The learning rate is 0 for {len(still):,} of {counted(total, 'trainable tensor')}, such as {still[0]}, "
-            "and no scheduler has recorded a higher one. They will never move. Check how the rate is computed and "
-            "parsed; if your loop sets it at each step, make the optimizer with the peak rate.",
-            is_error=len(still) == total,
-        )
+        with modes_suspended():
+            warning = _learning.zero_rate(_sizes(run.optimizers[0]), still)
+        return Problem(warning, is_error=len(still) == sum(len(one.names) for one in groups))
     if "nonfinite" in run.findings or "not-optimized" in run.findings:
         raise NotCheckedError("the optimizer's step has another fault")
     if (

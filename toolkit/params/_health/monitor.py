@@ -14,7 +14,7 @@ from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.arguments import check_factor, check_integer, check_number
 from toolkit._base.imports import default_group, is_module
 from toolkit._base.text import abridge, counted
-from toolkit._learning import no_gradient
+from toolkit._learning import LEAST_UNTRAINED, no_gradient
 from toolkit._names.patterns import fold
 from toolkit.errors import NonFiniteError, NonFiniteGradientError, TrainingWarning
 from toolkit.params._gradients import check_scaler, gradient_report
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from toolkit.params._health.reading import Reading
-
-_LEAST_UNTRAINED = 0.1  # of the weights or the tensors. Many healthy models have an unused pooler or mask token.
 
 
 class GradientMonitor:
@@ -103,6 +101,7 @@ class GradientMonitor:
         self._reading: Reading | None = None
         self._reached: set[str] = set()
         self._trained_steps = 0
+        self._is_stalled = False  # whether some weights have been found not to move
         self._groups: tuple[list[str], dict[str, list[int]]] = [], {}  # with the names that they were made of
 
     def check(
@@ -232,17 +231,23 @@ class GradientMonitor:
         """In a step whose gradients are finite, and not all zero."""
         self._trained_steps += 1
         entries = self._probe.entries
-        if self._updates is not None:
-            yield self._updates.step(entries, lambda: self._trained_groups(reading))
+        updates = self._updates
+        if updates is not None:
+            for warning in updates.step(entries, lambda: self._trained_groups(reading)):
+                self._is_stalled |= warning is not None
+                yield warning
         if self._trained_steps <= self._patience:
             # What was frozen in any of these steps may have been meant to wait.
-            is_excused = reading.reached | [not entry.tensor.requires_grad for entry in entries]
-            self._reached.update(itertools.compress(reading.names, is_excused))
+            is_frozen = [not entry.tensor.requires_grad for entry in entries]
+            self._reached.update(itertools.compress(reading.names, (reading.before > 0) | is_frozen))
         if self._trained_steps == self._patience:
-            held = set() if self._updates is None else self._updates.held()
+            # A layer that starts at zero, such as LoRA's, passes no gradient back until it has moved.
+            if self._is_stalled or (updates is not None and updates.is_rate_zero):
+                self._reached.update(itertools.compress(reading.names, reading.reached))
+            held = set() if updates is None else updates.held()
             own = [entry for entry in entries if id(entry.tensor) in held] or entries  # others have other optimizers
             found = no_gradient({entry.name: entry.numel for entry in own if entry.tensor.requires_grad}, self._reached)
-            yield found[1] if found and found[0] >= _LEAST_UNTRAINED else None
+            yield found[1] if found and found[0] >= LEAST_UNTRAINED else None
 
     def _trained_groups(self, reading: Reading) -> dict[str, list[int]]:
         names = list(itertools.compress(reading.names, reading.reached))
