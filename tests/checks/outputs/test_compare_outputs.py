@@ -1,5 +1,6 @@
 """`compare_outputs`, against bugs that the tests put in known places, and against pairs that are one function."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -475,7 +476,8 @@ def test_equal_gradients_by_other_means():
     layer = nn.Linear(32, 32)
     model = nn.Sequential(nn.ReLU(), layer)
     assert compare_outputs(model, nn.Sequential(nn.ReLU(inplace=True), layer), X, gradients=True).same
-    assert compare_outputs(layer, nn.utils.weight_norm(copy.deepcopy(layer)), X, gradients=True).same
+    for weight_norm in nn.utils.weight_norm, nn.utils.parametrizations.weight_norm:
+        assert compare_outputs(layer, weight_norm(copy.deepcopy(layer)), X, gradients=True).same
 
 
 def test_a_wrong_backward_pass_behind_the_second_output():
@@ -631,12 +633,40 @@ def test_a_norm_is_not_paired_with_a_later_one_that_resembles_it():
 
         def forward(self, x):
             first, body, last = self.parts.values()
-            return last(x + body(first(x)))
+            return last(x + body(first(x))).sum(1)
 
     body = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(14)))
     for layer in body:
-        nn.init.orthogonal_(layer.weight)
+        nn.init.orthogonal_(layer.weight, gain=1.08)
     model = Residual(first=nn.LayerNorm(32), body=body, last=nn.LayerNorm(32))
-    port = Residual(a=nn.LayerNorm(32), b=body, c=nn.LayerNorm(32))
-    port.parts.a.weight.data.normal_(0, 0.4)
+    renamed = nn.Sequential(collections.OrderedDict(zip("defghijklmnopq", body, strict=True)))
+    port = Residual(a=nn.LayerNorm(32), b=renamed, c=nn.LayerNorm(32))
+    port.parts.a.weight.data.normal_(0, 0.15)
     assert compare_outputs(model, port, 2 * X).module == "parts.first"
+
+
+@pytest.mark.filterwarnings("ignore:.*inconclusive")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_loss_of_logits_with_a_large_offset(dtype, seed):
+    torch.manual_seed(seed)
+    head, labels = nn.Linear(32, 200), torch.randint(200, (24,))
+    head.weight.data *= 5
+    head.bias.data += 1000
+    model = Function(lambda logits: F.cross_entropy(logits.float().flatten(0, 1), labels), head)
+    assert compare_outputs(model, copy.deepcopy(model).to(dtype), X).same
+
+
+def test_a_module_is_blamed_though_another_layer_computes_what_it_should():
+    class Conditioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Sequential(Function(torch.sin), nn.Linear(32, 32)) for _ in range(2))
+
+        def forward(self, time):
+            return sum(layer(time) for layer in self.layers)
+
+    model = Conditioned()
+    port = copy.deepcopy(model)
+    port.layers[1][0].function = torch.cos
+    assert compare_outputs(model, port, X).module == "layers.1.0"

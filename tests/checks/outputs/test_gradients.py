@@ -1,17 +1,27 @@
 """`compare_outputs(gradients=True)` on fused kernels, losses and unusual arguments."""
 
 import copy
+import random
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from tests.checks.outputs.test_compare_outputs import FAMILIES, IDS, Function, HalvedGradient, X, fused_port
+from tests.checks.outputs.test_compare_outputs import (
+    FAMILIES,
+    IDS,
+    Function,
+    HalvedGradient,
+    PreNormBlock,
+    X,
+    drop_the_key_biases,
+    fused_port,
+    reorder_queries_and_keys,
+)
 from tests.support.models import tiny_llama
 from toolkit.checks import compare_outputs
-from toolkit.checks._outputs.fused import by_value
 
 
 @pytest.fixture(autouse=True)
@@ -34,21 +44,81 @@ def test_the_weight_gradient_of_a_fused_projection(dtype):
         diff = compare_outputs(first, second, X, gradients=True)
         assert (diff.same, diff.notes) == (True, ())
     port[2].projections[0].__class__ = ScaledWeightGradient
-    assert compare_outputs(model, port, X, gradients=True).module.startswith("1.projections.")
+    assert compare_outputs(model, port, X, gradients=True).module == "1"
     diff = compare_outputs(port, model, X, gradients=True)
-    assert (diff.module, "fused or reordered" in str(diff)) == ("2.projections.0", True)
+    assert (diff.module, "hold the same weights" in str(diff)) == ("2", True)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_sums_by_value_keep_distances_in_any_arrangement(seed):
-    torch.manual_seed(seed)
-    weight, gradient, error = torch.randn(3, 90, 70)
-    order = torch.randperm(weight.numel())
-    pieces = zip(
-        *(tensor.flatten()[order].chunk(3) for tensor in (weight.bfloat16(), gradient + error / 10)), strict=True
-    )
-    difference = sum(by_value(*piece, 2**-7) for piece in pieces) - by_value(weight, gradient, 2**-7)
-    assert np.sqrt(np.square(difference).mean()) == pytest.approx(float(error.norm()) / 10, rel=0.4)
+class Experts(nn.Module):
+    """Eight matrices in a list, or in one tensor as `arrange` makes it and `restore` reads it."""
+
+    def __init__(self, weights, arrange=list, restore=list):
+        super().__init__()
+        self.restore, self.kernels = restore, [torch.clone] * len(weights)
+        arranged = arrange(weights)
+        self.weights = nn.ParameterList(arranged) if arrange is list else nn.Parameter(arranged.contiguous())
+
+    def forward(self, x):
+        weights = [kernel(weight) for kernel, weight in zip(self.kernels, self.restore(self.weights), strict=True)]
+        return sum(0.3**index * F.linear(x, weight).tanh() for index, weight in enumerate(weights))
+
+
+ARRANGEMENTS = {
+    "stacked": (lambda w: w, list),
+    "transposed": (lambda w: w.mT, lambda w: list(w.mT)),
+    "concatenated": (lambda w: w.flatten(0, 1), lambda w: w.chunk(8)),
+    "interleaved": (lambda w: w.transpose(0, 1).flatten(0, 1), lambda w: [w[index::8] for index in range(8)]),
+    "side by side": (lambda w: torch.cat(list(w), 1), lambda w: w.chunk(8, 1)),
+}
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_small_wrong_part_in_any_arrangement(arrangement, dtype):
+    weights = torch.randn(8, 24, 32) / 6
+    model, port = Experts(weights), Experts(weights, *ARRANGEMENTS[arrangement]).to(dtype)
+    for wrong in None, random.Random(arrangement).randrange(4, 8):
+        if wrong:
+            port.kernels[wrong] = HalvedGradient.apply
+        diff, reverse = compare_outputs(model, port, X, gradients=True), compare_outputs(port, model, X, gradients=True)
+        differing = [row.tensor for row in diff.rows if row.status != "same"]
+        assert (differing, diff.notes) == ([f"gradient of weights.{wrong}"] if wrong else [], ())
+        assert reverse.same == (not wrong)
+
+
+def test_a_weight_that_the_parent_gives_to_a_kernel():
+    class FusedHead(nn.Module):
+        def __init__(self, model, of_weight, of_input):
+            super().__init__()
+            self.model, self.lm_head, self.kernels = model.model, model.lm_head, (of_weight, of_input)
+
+        def forward(self, ids):
+            return F.linear(self.kernels[1](self.model(ids)[0]), self.kernels[0](self.lm_head.weight))
+
+    model, halved = tiny_llama(), HalvedGradient.apply
+    assert compare_outputs(model, FusedHead(model, halved, torch.clone), IDS, gradients=True).module == "lm_head"
+    assert compare_outputs(model, FusedHead(model, torch.clone, halved), IDS, gradients=True).module == ""
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing_changes_no_answer(is_reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = checkpoint(layer, x, use_reentrant=is_reentrant)
+            return x
+
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
+    port = Checkpointed(*copy.deepcopy(model))
+    assert compare_outputs(port, model, X, gradients=True).notes == ()
+    port[0].__class__ = ScaledWeightGradient
+    assert [compare_outputs(*pair, X, gradients=True).module for pair in ((model, port), (port, model))] == ["0", "0"]
+
+
+def test_gradients_that_underflow_in_float16_are_scaled():
+    model = Function(lambda y: y.float().square().mean() / 1e5, nn.Linear(32, 32))
+    diff = compare_outputs(model, copy.deepcopy(model).half(), X, gradients=True)
+    assert (diff.same, diff.notes) == (True, ("some float16 gradients underflow unless the loss is scaled",))
 
 
 @pytest.mark.parametrize("kernel", [torch.detach, HalvedGradient.apply])
@@ -77,3 +147,14 @@ def test_modules_get_their_arguments_as_the_caller_made_them():
 
     model = Packed()
     assert compare_outputs(model, copy.deepcopy(model), X, gradients=True).same
+
+
+@pytest.mark.parametrize("rewrite", [drop_the_key_biases, reorder_queries_and_keys])
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_harmless_rewrite_has_the_same_gradients(rewrite, is_new):
+    model = nn.Sequential(*(PreNormBlock() for _ in range(2)))
+    for name, weight in model.named_parameters():
+        weight.data *= not (is_new and name.endswith("bias"))
+    port = copy.deepcopy(model)
+    rewrite(port)
+    assert compare_outputs(model, port, X, gradients=True).same

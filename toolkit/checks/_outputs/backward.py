@@ -1,14 +1,16 @@
 """Pairing the two models' gradients, and finding the first that differs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
+from torch.nn import Module
 
-from toolkit.checks._outputs.fused import Group
+from toolkit.checks._outputs.fused import Keys, Overlap, overlaps
 from toolkit.checks._outputs.pairing import DIFFERS, Difference, Pair
 from toolkit.checks._outputs.recording import Gradient, Recording
-from toolkit.checks._outputs.sketch import Sketch
+from toolkit.checks._outputs.sketch import Array, Sketch
 
 GRADIENT_DIFFERS = 8.0  # times the rounding. Hundreds are tested, some of them small.
 
@@ -16,12 +18,22 @@ GradientPair = Difference[Gradient]
 
 
 def pair_gradients(
-    pairs: Iterable[Pair], groups: Iterable[Group], first: Recording, second: Recording
+    pairs: Iterable[Pair], models: tuple[Module, Module], recordings: tuple[Recording, Recording], epsilon: float
 ) -> list[GradientPair]:
     """In the order of the backward pass."""
-    found = [*_of_equal_tensors(pairs), *_of_groups(groups, first, second)]
+    found = list(_of_equal_tensors(pairs))
+    ours, theirs = (_unpaired(recording, found) for recording in recordings)
+    found += _of_equal_parameters(ours, theirs, epsilon)
+    ours, theirs = (_unpaired(recording, found) for recording in recordings)
+    for overlap in overlaps(models[0], ours, models[1], theirs, epsilon) if ours and theirs else ():
+        found.append(_of_lines(ours[overlap.name], theirs[overlap.other_name], overlap))
     found = [pair for pair in found if pair.first.sketch or pair.second.sketch]
     return sorted(found, key=lambda pair: pair.first.order or pair.second.order)
+
+
+def _unpaired(recording: Recording, found: list[GradientPair]) -> dict[str, Gradient]:
+    paired = {gradient for pair in found for gradient in (pair.first, pair.second)}
+    return {name: gradient for name, gradient in recording.parameters.items() if gradient not in paired}
 
 
 def _of_equal_tensors(pairs: Iterable[Pair]) -> Iterator[GradientPair]:
@@ -37,23 +49,39 @@ def _of_equal_tensors(pairs: Iterable[Pair]) -> Iterator[GradientPair]:
                 yield min(options, key=lambda option: option.error)
 
 
-def _of_groups(groups: Iterable[Group], first: Recording, second: Recording) -> Iterator[GradientPair]:
-    """Each parameter of a group gets the error of the whole, and its rounding."""
-    for names, other_names in groups:
-        if not (first.parameters.keys() >= set(names) and second.parameters.keys() >= set(other_names)):
-            continue  # they were not used
-        ones, others = [first.parameters[name] for name in names], [second.parameters[name] for name in other_names]
-        ours, theirs = (sum(one.by_value for one in side if one.by_value is not None) for side in (ones, others))
-        size = max(math.hypot(*map(_norm, ones)), math.hypot(*map(_norm, others))) or 1
-        noise = max(math.hypot(*(_norm(one) * one.rounding for one in side)) for side in (ones, others))
-        for gradient in (*ones, *others):
-            gradient.rounding = noise / size
-        error = math.sqrt(np.square(ours - theirs).mean()) / size
-        yield from (Difference(one, others[0], error) for one in ones)
+def _of_equal_parameters(
+    ours: Mapping[str, Gradient], theirs: Mapping[str, Gradient], epsilon: float
+) -> Iterator[GradientPair]:
+    """Whichever module uses them: a fused kernel is often given the weight of a child that is never called."""
+    for name, one in ours.items():
+        equals = {key: other for key, other in theirs.items() if one.of.distance(other.of) <= epsilon}
+        if len(equals) == 1 and np.ptp(one.of.sample) > 0:  # a constant, such as a new norm's, is equal by chance
+            [other] = equals.values()
+        elif name in equals and one.place[1] != equals[name].place[1]:  # only one of the models calls that child
+            other = equals[name]
+        else:
+            continue
+        yield Difference(one, other, _gradient_error(one.sketch, other.sketch))
 
 
-def _norm(gradient: Gradient) -> float:
-    return math.sqrt(gradient.sketch.squares.sum()) if gradient.sketch else 0
+def _of_lines(one: Gradient, other: Gradient, overlap: Overlap) -> GradientPair:
+    """Of the shared lines alone, so that a small part of a fused weight, such as k's, is not drowned by the rest."""
+    (ours, our_noise), (theirs, their_noise) = _selected(one, overlap.lines), _selected(other, overlap.other_lines)
+    size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs))) or 1
+    rounding = max(max(our_noise, their_noise) / size, min(one.rounding, other.rounding))
+    # The gradient at a fused projection's output is not compared, so the fault may be in its caller as well.
+    is_fused = math.prod(one.of.shape) != math.prod(other.of.shape)
+    module = one.caller if is_fused and one.place[1] in ("weight", "bias") else one.module
+    first, second = replace(one, module=module, rounding=rounding), replace(other, rounding=rounding)
+    return Difference(first, second, float(np.linalg.norm(ours - theirs)) / size)
+
+
+def _selected(gradient: Gradient, lines: Keys) -> tuple[Array, float]:
+    """Some lines of a gradient, and how far jitter moves them."""
+    if gradient.lines is None:
+        return np.zeros((1, 1)), 0
+    again = gradient.lines if gradient.jittered_lines is None else gradient.jittered_lines
+    return gradient.lines[lines], float(np.linalg.norm(gradient.lines[lines] - again[lines]))
 
 
 def _gradient_error(first: Sketch | None, second: Sketch | None) -> float:

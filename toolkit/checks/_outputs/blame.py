@@ -156,7 +156,9 @@ def inherited(culprit: Pair, pairs: Mapping[Activation, Pair], are_alike: bool) 
     index, other_index = _place_as_input(one, culprit.first), _place_as_input(other, culprit.second)
     if index is None or other_index is None:
         return None
-    is_right = one in pairs and pairs[one].ratio <= DIFFERS  # then the fault is in handing it to this module
+    # If the second model computes `one` too, the fault is in what it hands on; unless that equal is another layer's.
+    is_namesake = one.places[0][1] == "output" and one.places[0] == other.places[0]
+    is_right = one in pairs and pairs[one].ratio <= DIFFERS and not is_namesake
     pair = _at(one, index, other) if is_right else pair_of(one, other)
     return pair if (are_alike or not is_right) and DIFFERS < pair.ratio < math.inf else None
 

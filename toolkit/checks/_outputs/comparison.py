@@ -1,19 +1,22 @@
 """The passes that a comparison takes, and its result."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch.nn import Module
 
 from toolkit._backends.torch.autograd import has_gradient_hooks
 from toolkit._base.text import abridge
 from toolkit._names.patterns import fold
-from toolkit.checks._outputs import backward, blame, fused, notes, symptoms
+from toolkit.checks._outputs import backward, blame, notes, symptoms
 from toolkit.checks._outputs.pairing import DIFFERS, Pair, by_place, pair_activations, pair_outputs
 from toolkit.checks._outputs.recording import Activation, Recording, measure_rounding, record
 from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
+
+_LOSS_SCALE = 4096.0
 
 
 class _Passes(NamedTuple):
@@ -35,18 +38,30 @@ class Comparison:
     def with_gradients(self) -> OutputDiff:
         """A loss gets a backward pass of its own, since its gradient would be lost beside that of the logits."""
         roots, *other_roots = _roots(self._record({}))  # only now is it known which outputs both models have
-        groups = fused.rearranged(self.first, self.second, self.epsilon)
-        diff = self._backward(roots, groups)
+        diff = self._backward_in_range(roots)
         for losses in other_roots:
-            if diff.same and not (other := self._backward(losses, groups)).same:
+            if not diff.same:
+                break
+            other = self._backward_in_range(losses)
+            if not other.same:
                 where = f"only the gradient of {abridge(list(losses), 3)} differs, and not that of the other outputs"
                 return replace(other, symptoms=(where, *other.symptoms))
+            diff = replace(diff, notes=tuple(dict.fromkeys(diff.notes + other.notes)))
         return diff
 
-    def _record(self, roots: Mapping[str, str], groups: Sequence[fused.Group] = ()) -> _Passes:
-        grouped, other_grouped = ({name for group in groups for name in group[side]} for side in (0, 1))
-        ours = record(self.first, self.inputs, ([], self.epsilon), list(roots), grouped)
-        theirs = record(self.second, self.inputs, (ours.choices, self.epsilon), list(roots.values()), other_grouped)
+    def _backward_in_range(self, roots: Mapping[str, str]) -> OutputDiff:
+        """Small gradients underflow in float16. A run scales its loss against that, and so must a comparison."""
+        diff = self._backward(roots, 1)
+        if diff.same or self.epsilon != torch.finfo(torch.float16).eps or diff.outputs[0].status != "same":
+            return diff
+        scaled = self._backward(roots, _LOSS_SCALE)
+        if scaled.same:
+            return replace(scaled, notes=(*scaled.notes, "some float16 gradients underflow unless the loss is scaled"))
+        return min(diff, scaled, key=lambda each: sum(row.status != "same" for row in each.rows))
+
+    def _record(self, roots: Mapping[str, str], scale: float = 1) -> _Passes:
+        ours = record(self.first, self.inputs, ([], self.epsilon), dict.fromkeys(roots, scale))
+        theirs = record(self.second, self.inputs, (ours.choices, self.epsilon), dict.fromkeys(roots.values(), scale))
         for side, recording in {"first": ours, "second": theirs}.items():
             if not recording.outputs:
                 raise TypeError(
@@ -110,14 +125,14 @@ class Comparison:
                 self.first.get_submodule(one.module), self.second.get_submodule(other.module)
             )
 
-    def _backward(self, roots: Mapping[str, str], groups: Sequence[fused.Group]) -> OutputDiff:
-        passes = self._record(roots, groups)
+    def _backward(self, roots: Mapping[str, str], scale: float) -> OutputDiff:
+        passes = self._record(roots, scale)
         diff, pairs = self._forward(passes)
         if not diff.same:
             return replace(
                 diff, notes=(*diff.notes, "the gradients were not compared, since the forward passes differ")
             )
-        gradients = backward.pair_gradients(pairs, groups, passes.first, passes.second)
+        gradients = backward.pair_gradients(pairs, (self.first, self.second), passes[:2], self.epsilon)
         wrong = backward.first_gradient_difference(gradients)
         rows = (*diff.rows, *(_gradient_row(pair, wrong) for pair in gradients))
         remarks = (*diff.notes, *notes.about_gradients(passes.first, gradients))
@@ -132,8 +147,8 @@ class Comparison:
         if not (one.sketch and other.sketch):
             yield f"no gradient arrives in the {'second' if one.sketch else 'first'} model"
         elif one.of.distance(other.of) > DIFFERS * wrong.rounding and one.is_leaf:
-            name = ".".join(filter(None, other.place))
-            yield f"the second model has this weight fused or reordered, in {name}, and the whole was compared"
+            name, other_name = (".".join(filter(None, gradient.place)) for gradient in (one, other))
+            yield f"the gradient of {name} differs from that of {other_name}, where the two hold the same weights"
         else:
             yield from symptoms.of_values(one.sketch, other.sketch, None, wrong.rounding, self.inputs)
 

@@ -1,101 +1,105 @@
-"""Comparing the gradients of weights that the other model has fused, transposed or reordered.
+"""Comparing the gradients of weights that the other model has fused, stacked, transposed or reordered.
 
-Where each element went need not be known. Sort the elements into bins by the weight's value, and add up the gradient in
-each bin: the sums are the same in any arrangement, and those of a fused weight are those of its parts together. Only a
-few random projections of the sums are kept. Counting the elements in each bin likewise shows which weights belong
-together.
+All of these move whole lines: rows or columns. So each line of a weight gets a key from its values, by which it is
+found in the other model, and each line of its gradient is kept as a few random projections. An element of a bias goes
+with the line of the weight beside it.
 """
 
-import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
-_BINS = 2**16  # the values of a 16-bit float
-_PROJECTIONS = 32
-_CHUNK = 2**20  # elements
-_MOST_PARTS = 4  # as an LSTM's gates
+from toolkit.checks._outputs.sketch import Array
 
+_PROJECTIONS = 8
+_LINES_AT_A_TIME = 1024
+_SHORTEST_LINE = 4  # elements. Shorter lines are equal by chance.
+_LEAST_FOUND = 0.25  # of a weight's lines. Often only its rows are found, or only its columns.
 
-class Group(NamedTuple):
-    """The names of parameters that hold the same values between them, in each model."""
-
-    first: tuple[str, ...]
-    second: tuple[str, ...]
+Keys = NDArray[np.int64]
 
 
-def rearranged(first: Module, second: Module, epsilon: float) -> list[Group]:
-    """A parameter of one model with one to four neighbours in the other, among those that have no plain equal."""
-    ours, theirs = _weights(first), _weights(second)
-    common = {_glance(weight, epsilon) for weight in ours.values()}
-    common &= {_glance(weight, epsilon) for weight in theirs.values()}
-    runs, other_runs = (
-        _runs({name: weight for name, weight in side.items() if _glance(weight, epsilon) not in common}, epsilon)
-        for side in (ours, theirs)
-    )
-    groups = [Group(run, other_runs[key]) for key, run in runs.items() if key in other_runs]
-    return [group for group in groups if min(map(len, group)) == 1]
+class Overlap(NamedTuple):
+    """A parameter of each model, and where each has the lines that they share."""
+
+    name: str
+    lines: Keys
+    other_name: str
+    other_lines: Keys
 
 
-def by_value(weight: Tensor, gradient: Tensor, epsilon: float) -> NDArray[np.float64]:
-    """Projections of the gradient. Their mean square is its squared norm, more or less."""
-    sums = np.zeros(_BINS)
-    for bins, chunk in zip(_bins(weight, epsilon), gradient.detach().flatten().split(_CHUNK), strict=True):
-        sums += np.bincount(bins, chunk.cpu().double().numpy(), _BINS)
-    used = sums.nonzero()[0]
-    projections: NDArray[np.float64] = sums[used] @ _signs()[used]
-    return projections
+def lines_of(gradient: Tensor) -> Array:
+    """Projections of each row, and then of each column. A vector's lines are its elements."""
+    if gradient.ndim < 2:
+        return gradient.detach().double().reshape(-1, 1).numpy(force=True).copy()
+    parts = []
+    for lines in _chunks_of_lines(gradient):
+        directions = np.random.default_rng(0).standard_normal((lines.shape[-1], _PROJECTIONS), np.float32)
+        values = lines if lines.dtype is torch.float64 else lines.float()
+        # With `out`, autocast leaves the product in its dtype.
+        parts.append(torch.mm(values, torch.from_numpy(directions).to(values), out=values.new_empty(0)))
+    return torch.cat(parts).double().numpy(force=True)
 
 
-def _weights(model: Module) -> dict[str, Tensor]:
-    return {
-        name: weight.detach()
-        for name, weight in model.named_parameters()
-        if type(weight) is Parameter
-        and weight.layout is torch.strided
-        and weight.is_floating_point()
-        and weight.numel()
-    }
-
-
-def _glance(weight: Tensor, epsilon: float) -> object:
-    """The shape and a few elements, which are enough to tell an equal weight from a reordered one."""
-    return weight.shape, next(_bins(weight.flatten()[:: weight.numel() // 61 | 1], epsilon)).tobytes()
-
-
-def _runs(weights: Mapping[str, Tensor], epsilon: float) -> dict[bytes, tuple[str, ...]]:
-    """Runs of neighbouring matrices, or of vectors, by the values that they hold. Ambiguous ones are left out."""
-    runs = defaultdict(list)
-    for is_matrix in (True, False):
-        names = [name for name, weight in weights.items() if (weight.ndim > 1) == is_matrix]
-        prints = {name: found for name in names if (found := _fingerprint(weights[name], epsilon)) is not None}
-        names = list(prints)
-        for end in range(1, len(names) + 1):
-            for start in range(max(0, end - _MOST_PARTS), end):
-                runs[np.sum([prints[name] for name in names[start:end]], axis=0).tobytes()].append(names[start:end])
-    return {key: tuple(found[0]) for key, found in runs.items() if len(found) == 1}
-
-
-def _fingerprint(weight: Tensor, epsilon: float) -> NDArray[np.int64] | None:
-    """None for a constant, such as a new bias, which would match by chance."""
-    counts = np.sum([np.bincount(bins, minlength=_BINS) for bins in _bins(weight, epsilon)], axis=0)
-    used = counts.nonzero()[0]
-    return counts[used] @ _signs()[used] if len(used) > 1 else None
-
-
-def _bins(weight: Tensor, epsilon: float) -> Iterator[NDArray[np.uint16]]:
-    """Each element's bits in half precision. Those are equal in both models, even if one has been cast to it."""
+def overlaps(
+    first: Module, names: Collection[str], second: Module, other_names: Collection[str], epsilon: float
+) -> Iterator[Overlap]:
+    """Among the parameters of these names. A line that a model has twice is left out."""
     dtype = torch.float16 if epsilon == torch.finfo(torch.float16).eps else torch.bfloat16
-    for chunk in weight.detach().flatten().split(_CHUNK):
-        yield chunk.to(dtype).view(torch.int16).numpy(force=True).view(np.uint16)
+    ours, theirs = _places(first, names, dtype), _places(second, other_names, dtype)
+    shared = defaultdict(list)
+    for key, [(name, line), *others] in ours.items():
+        if not others and len(theirs.get(key, ())) == 1:
+            [(other_name, other_line)] = theirs[key]
+            shared[name, other_name].append((line, other_line))
+    for (name, other_name), found in shared.items():
+        shapes = first.get_parameter(name).shape, second.get_parameter(other_name).shape
+        if len(found) >= _LEAST_FOUND * min(size for shape in shapes for size in shape[:2]):
+            lines, other_lines = np.array(found).T
+            yield Overlap(name, lines, other_name, other_lines)
 
 
-@functools.cache
-def _signs() -> NDArray[np.int8]:
-    return np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_BINS, _PROJECTIONS))
+def _places(model: Module, names: Collection[str], dtype: torch.dtype) -> dict[int, list[tuple[str, int]]]:
+    parameters, places = dict(model.named_parameters()), defaultdict(list)
+    for name in names:
+        parameter, weight = parameters[name], parameters.get("weight".join(name.rsplit("bias", 1)))
+        if parameter.ndim > 1:
+            keys = _keys(parameter, dtype)
+        elif weight is not None and weight.ndim > 1 and parameter.numel() in weight.shape[:2]:
+            keys, size = _keys(weight, dtype), parameter.numel()
+            keys = keys[:size] if size == len(weight) else keys[-size:]  # Conv1D has a column for each output
+            keys = np.where(keys, -keys - _bits(parameter, dtype).numpy(force=True).ravel(), 0)
+        else:
+            continue
+        for line, key in enumerate(keys.tolist()):
+            places[key].append((name, line))
+    places.pop(0, None)
+    return places
+
+
+def _keys(weight: Tensor, dtype: torch.dtype) -> Keys:
+    """For each line, in the order of `lines_of`, or 0. The sums are of whole numbers below 2**53, and so exact."""
+    keys = []
+    for lines in _chunks_of_lines(weight):
+        factors = np.random.default_rng(lines.shape[-1]).integers(2**20, size=lines.shape[-1]).astype(float)
+        keys.append(_bits(lines, dtype).cpu().numpy() @ factors * (lines.shape[-1] >= _SHORTEST_LINE))
+    return np.concatenate(keys).astype(np.int64)
+
+
+def _bits(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """In half precision, where they are equal in both models even if one has been cast to it."""
+    return values.detach().to(dtype).view(torch.int16)
+
+
+def _chunks_of_lines(tensor: Tensor) -> Iterator[Tensor]:
+    """A tensor of three dimensions is read as a stack of matrices, and one of more as a convolution's kernel."""
+    stack = tensor.detach() if tensor.ndim == 3 else tensor.detach().flatten(1)[None]
+    for matrices in stack, stack.mT:
+        for some in matrices.split(max(1, _LINES_AT_A_TIME // matrices.shape[1])):
+            yield from some.flatten(0, 1).split(_LINES_AT_A_TIME)

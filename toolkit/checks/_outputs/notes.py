@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from toolkit._base.text import abridge
+from toolkit._names.patterns import fold
 from toolkit.checks._outputs.backward import GradientPair
 from toolkit.checks._outputs.pairing import Pair
 from toolkit.checks._outputs.recording import Recording
@@ -46,8 +47,10 @@ def blind_spot(rows: Iterable[OutputRow]) -> str | None:
 
 
 def about_gradients(ours: Recording, compared: list[GradientPair]) -> Iterator[str]:
-    leaves = {one for activation in ours.activations for one in activation.gradients if one.is_leaf and one.sketch}
+    leaves = [one for activation in ours.activations for one in activation.gradients if one.is_leaf and one.sketch]
+    places = {pair.first.place for pair in compared}
     if not leaves:
         yield "no gradient was compared: no output of the first model depends on a parameter or a floating input"
-    elif alone := leaves - {pair.first for pair in compared}:
-        yield f"{len(alone):,} of {len(leaves):,} gradients were not compared: the second model has no equal tensor"
+    elif alone := [one for one in leaves if one.place not in places]:
+        names = abridge(fold(".".join(filter(None, one.place)) for one in alone), 4)
+        yield f"{len(alone):,} of {len(leaves):,} gradients have no equal in the second model to compare with: {names}"

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,11 +29,20 @@ from toolkit._backends.torch.dispatch import (
     tree_map_only,
 )
 from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
-from toolkit.checks._outputs.fused import by_value
-from toolkit.checks._outputs.rounding import Choice, Jitter, epsilon_of, is_rounded, representable, with_ties_broken_as
+from toolkit.checks._outputs.fused import lines_of
+from toolkit.checks._outputs.rounding import (
+    Choice,
+    Jitter,
+    epsilon_of,
+    is_rounded,
+    loss_error,
+    representable,
+    with_ties_broken_as,
+)
 from toolkit.checks._outputs.sketch import Array, Sketch, sketch_of
 
 _RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
+_LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 
 Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
 
@@ -46,8 +55,10 @@ class Gradient:
     place: tuple[str, str]  # a module, and "input", "output" or a parameter's name
     of: Sketch
     is_leaf: bool
+    caller: str = ""  # of the module that holds it, if it is a parameter
     sketch: Sketch | None = None
-    by_value: Array | None = None  # only for a parameter that the other model has in another arrangement
+    lines: Array | None = None  # only for a parameter: see `lines_of`
+    jittered_lines: Array | None = None
     order: int = 0
     rounding: float = 0.0
 
@@ -66,7 +77,7 @@ class Activation:
 
 @dataclass
 class Recording:
-    roots: Sequence[str]  # the outputs from which the backward pass starts
+    roots: Mapping[str, float]  # the outputs from which the backward pass starts, each with a loss scale
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
     parameters: dict[str, Gradient] = field(default_factory=dict)  # their gradients, by name
@@ -74,17 +85,15 @@ class Recording:
     choices: list[Choice] = field(default_factory=list)
     operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
+    loss_error: float = 0.0  # by how much the rounding of the logits may move a cross-entropy
 
 
-def record(
-    model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Sequence[str], grouped: Collection[str]
-) -> Recording:
+def record(model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Mapping[str, float]) -> Recording:
     """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them.
 
-    With `roots`, a backward pass starts from the outputs of those names. The gradients of the `grouped` parameters
-    are also kept by value.
+    With `roots`, a backward pass starts from the outputs of those names.
     """
-    return _Recorder(model, roots, ties, None, grouped).run_on(inputs)
+    return _Recorder(model, roots, ties, None).run_on(inputs)
 
 
 def measure_rounding(recording: Recording, model: Module, inputs: object, epsilon: float) -> None:
@@ -99,6 +108,7 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
             for gradient, other in zip(activation.gradients, twin.gradients, strict=False):
                 drift = gradient.sketch.distance(other.sketch) if gradient.sketch and other.sketch else 0
                 gradient.rounding = max(gradient.rounding, activation.rounding, drift)
+                gradient.jittered_lines = other.lines
         if not is_measured or activation.sketch.sample.size < 16:  # a few numbers, such as a loss, may agree by luck
             activation.rounding = max(activation.rounding, *(parent.rounding for parent in activation.parents), 0)
 
@@ -107,15 +117,14 @@ class _Recorder(Sandbox):
     def __init__(
         self,
         model: Module,
-        roots: Sequence[str],
+        roots: Mapping[str, float],
         ties: tuple[list[Choice], float],
         jitter: Jitter | None,
-        grouped: Collection[str] = (),
     ) -> None:
         super().__init__(lone_draw=None)
         self._model, self._gradients, self._jitter = model, bool(roots), jitter
         self._earlier_choices, self._tie_epsilon = iter(ties[0]), ties[1]
-        self._recording, self._grouped = Recording(roots), grouped
+        self._recording = Recording(roots)
         self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
         self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
         self._makers: dict[int, str] = {}  # by storage: the module that returned it, if that made no activation
@@ -154,14 +163,20 @@ class _Recorder(Sandbox):
             with modes_suspended():
                 for key, tensor in outputs.items():
                     maker = self._makers.get(storage_of(tensor), names[model])
-                    self._recording.outputs[key] = self._note(tensor, maker, names[model], "output")
+                    output = self._recording.outputs[key] = self._note(tensor, maker, names[model], "output")
+                    if tensor.numel() == 1 and output.rounding and (size := math.sqrt(output.sketch.squares.sum())):
+                        output.rounding = max(output.rounding, self._recording.loss_error / size)
                 latest = frozenset([*self._recording.outputs.values(), *self._recording.activations[-3:]])
                 for key, leaf in leaves.items():
                     if key not in outputs and leaf is not None:
                         self._note_other_output(key, leaf, names[model], latest)
-            roots = [outputs[key] for key in self._recording.roots if key in outputs]
-            terms = [_along_a_direction(root, seed) for seed, root in enumerate(roots) if root.requires_grad]
+            terms = [
+                _along_a_direction(outputs[key], seed) * scale
+                for seed, (key, scale) in enumerate(self._recording.roots.items())
+                if key in outputs and outputs[key].requires_grad
+            ]
             if terms:
+                self._calls.append((names[model], []))  # as the caller of what checkpointing runs again
                 self.backward(terms)
 
     def _note_other_output(self, key: str, value: object, module: str, latest: frozenset[Activation]) -> None:
@@ -205,6 +220,10 @@ class _Recorder(Sandbox):
         if operator is _RELU_BACKWARD and self._jitter:
             # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
             args = (*args[:2], args[2] + 2 * self._tie_epsilon * args[1].abs().mean().item())
+        if operator is _LOG_SOFTMAX and args[0].numel():
+            self._recording.loss_error = max(
+                self._recording.loss_error, loss_error(args[0], args[1], self._tie_epsilon)
+            )
         result = super()._execute(operator, args, kwargs)
         if operator is _TOPK:
             return self._choose(args[0], args[2] if len(args) > 2 else -1, tensors_in([result])[1])
@@ -235,6 +254,7 @@ class _Recorder(Sandbox):
         caller = name if is_root else self._calls[-1][0]
         # Ports write their masks and positions in many ways, but a lookup shows which indices count.
         is_lookup = isinstance(module, torch.nn.Embedding) and not is_root
+        is_in_place = getattr(module, "inplace", False)  # a write would drop the hook of a view
         gradients: list[Gradient] = []
         with modes_suspended():
             noted = {
@@ -251,7 +271,7 @@ class _Recorder(Sandbox):
                 gradients.append(self._watch(alias, Gradient(name, (name, "input"), noted[tensor].sketch, is_root)))
                 return alias
 
-            if self._gradients and (is_root or not getattr(module, "inplace", False)):  # a write drops a view's hook
+            if torch.is_grad_enabled() and self._gradients and (is_root or not is_in_place):
                 # A list or a cache is left as it is, since the module may add to it for its caller.
                 args, kwargs = tree_map_only(
                     Tensor,
@@ -279,6 +299,9 @@ class _Recorder(Sandbox):
                     self._makers.setdefault(storage_of(tensor), name)
                     continue
                 activation = self._note(tensor, name, name, "output")
+                for gradient in activation.gradients:  # it is handed on, so the next caller's code makes its gradient
+                    if gradient.place[1] == "output" and self._calls:
+                        gradient.module = self._calls[-1][0]
                 if tensor.requires_grad and self._calls and len(activation.places) == 1:
                     gradient = Gradient(self._calls[-1][0], (name, "output"), activation.sketch, is_leaf=False)
                     gradients.append(self._watch(tensor, gradient))
@@ -322,26 +345,23 @@ class _Recorder(Sandbox):
         for label, parameter in module.named_parameters():
             if parameter.requires_grad and _is_plain(parameter) and id(parameter) in self._unwatched:
                 full_name = self._unwatched.pop(id(parameter))
-                if isinstance(vars(module).get(label.rpartition("_")[0]), Tensor):
+                if "parametrizations." in full_name or isinstance(vars(module).get(label.rpartition("_")[0]), Tensor):
                     continue  # `weight_v` or `weight_orig` may equal the weight that is made from it, and is not that
-                gradient = Gradient(name, (name, label), sketch_of(parameter), is_leaf=True)
+                caller = self._calls[-1][0] if self._calls else name
+                gradient = Gradient(name, (name, label), sketch_of(parameter), is_leaf=True, caller=caller)
                 if parameter.ndim == 1:  # kernels add up a bias's gradient row by row, in its own dtype
                     gradient.rounding = epsilon_of("", parameter) * math.sqrt(output.sketch.layout[0]) / 2
                 self._recording.parameters[full_name] = gradient
-                if full_name in self._grouped:
-                    parameter.register_hook(functools.partial(self._keep_by_value, gradient, parameter.detach()))
                 yield self._watch(parameter, gradient)
 
-    def _keep_by_value(self, gradient: Gradient, weight: Tensor, value: Tensor | None) -> None:
-        if value is not None:
-            with modes_suspended():
-                gradient.by_value = by_value(weight, value.to_dense(), self._tie_epsilon)
-
     def _watch(self, tensor: Tensor, gradient: Gradient) -> Gradient:
+        is_parameter = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+
         def arrive(value: Tensor | None) -> None:
             if value is not None:
                 with modes_suspended():
                     gradient.sketch, gradient.order = sketch_of(value.to_dense()), next(self._arrivals)
+                    gradient.lines = lines_of(value.to_dense()) if is_parameter else None
 
         tensor.register_hook(arrive)
         return gradient

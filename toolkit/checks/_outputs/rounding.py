@@ -75,6 +75,17 @@ def epsilon_of(operator: str, result: Tensor) -> float:
     return torch.finfo(result.dtype).eps if result.is_floating_point() else 0.0
 
 
+def loss_error(logits: Tensor, dim: int, epsilon: float) -> float:
+    """By how much rounding these logits may move their mean cross-entropy.
+
+    A softmax feels their absolute error, which is large if they share an offset, as GPT-2's and Pythia's do. It does
+    not all average out: noise raises the loss by about its variance. Jitter cannot show that, since both runs have it.
+    """
+    largest = logits.detach().amax(dim).float().nan_to_num(0, 0, 0).abs()
+    error = epsilon / 3 * largest.median().item()
+    return max(error / math.sqrt(largest.numel()), min(error, error**2))
+
+
 class Choice(NamedTuple):
     """What one `topk` chose."""
 
