@@ -65,16 +65,16 @@ def test_a_meter_that_saw_no_step_says_so():
             model(torch.ones(1, 2)).backward()
 
 
-@pytest.mark.parametrize(("period", "warned"), [(4, 1), (16, 1), (50, 0)])
-def test_stalls_that_keep_coming_are_told_and_a_lone_one_is_not(spend, period, warned):
+@pytest.mark.parametrize(("period", "warned"), [(4, 1), (16, 1), (32, 1), (60, 0)])
+def test_stalls_that_keep_coming_are_told_and_a_few_are_not(spend, period, warned):
     model = nn.Linear(4, 4)
     model.register_forward_hook(lambda *_: spend(0.1))
     with (
         warnings.catch_warnings(record=True, action="always") as seen,
         ThroughputMeter.for_model(model, peak=1e15) as meter,
     ):
-        for step in range(1, 120):
-            spend(0 if step % period else 5)
+        for step in range(1, 200):
+            spend(0 if step % period else 10)
             model(torch.ones(1, 4)).sum().backward()
             meter.step()
     assert ["waits for data" in str(warning.message) for warning in seen] == [True] * warned

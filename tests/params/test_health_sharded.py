@@ -94,6 +94,24 @@ def optimizers(backend):
     return params.optimizer_report(model, early), params.optimizer_report(model, late)
 
 
+def trained_with(backend, *, is_early):
+    """The monitor's warnings, if the optimizer is made before the model is sharded, or after."""
+    model = tiny_llama()
+    early = torch.optim.AdamW(model.parameters())
+    model = backends.wrap(backend, model)
+    optimizer = early if is_early else torch.optim.AdamW(model.parameters())
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        params.GradientMonitor(model, optimizer=optimizer, patience=12) as monitor,
+    ):
+        for _ in range(12):
+            model.zero_grad()
+            backward(model)
+            monitor.check()
+            optimizer.step()
+    return [str(warning.message) for warning in seen if warning.category is TrainingWarning]
+
+
 def frozen(backend):
     model = backends.wrap(backend, tiny_llama())
     if backend == "ddp":
@@ -148,6 +166,9 @@ def on_each_rank():
             seen["clipped", backend], seen["spoilt", backend] = clipped_and_spoilt(backend)
         if backend.startswith("fsdp"):
             seen["frozen", backend] = frozen(backend)
+            seen["healthy", backend] = trained_with(backend, is_early=False)
+    if backends.is_available("fsdp2"):
+        seen["early", "fsdp2"] = trained_with("fsdp2", is_early=True)
     if backends.is_available("zero3"):
         seen["nvme", "zero3"] = swapped_out()
         seen["fp16", "zero2"] = trained_in_fp16(2)
@@ -224,3 +245,14 @@ def test_weights_that_are_swapped_out(ranks, true_norm, backend):
 def test_fp16_in_deepspeeds_config_is_loss_scaling(ranks, backend):
     steps, skipped = ranks[0]["fp16", backend]
     assert 0 < skipped < steps == 10
+
+
+@each(["fsdp1", "fsdp1_orig", "fsdp2"])
+def test_a_healthy_sharded_run_gets_no_warning(ranks, backend):
+    assert ranks[0]["healthy", backend] == []
+
+
+@each(["fsdp2"])
+def test_an_optimizer_that_was_made_before_sharding(ranks, backend):
+    [message], on_other_rank = (rank["early", backend] for rank in ranks)
+    assert ("the optimizer lacks 21 of 21" in message, on_other_rank) == (True, [])

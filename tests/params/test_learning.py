@@ -1,6 +1,7 @@
 """Runs that are half dead or stalled get one warning with the cause, and healthy ones none."""
 
 import copy
+import itertools
 import math
 import warnings
 
@@ -246,3 +247,44 @@ def test_the_update_ratio_of_a_large_vocabulary(kind, seed):
     for name, before in history[1].items():
         ratio = float((history[2][name] - before).norm() / before.norm())
         assert 1 / 1.5 < monitor.to_log()[f"update_ratio/{name}"] / ratio < 1.5
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("new head", "lacks 2 of 4"), ("no step", "Call optimizer.step()")])
+def test_a_long_warm_up_hides_no_fault_that_is_not_the_rate(fault, cause):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 1000)
+    if fault == "new head":
+        model[2] = nn.Linear(64, 4)
+    else:
+        optimizer.step = lambda: None
+    (message,) = warnings_of(model, optimizer, loss=regression, after_step=lambda _: scheduler.step())
+    assert cause in message
+
+
+def test_unfreezing_is_no_spike():
+    model = nn.Sequential(nn.Linear(16, 4), nn.LayerNorm(4))
+    model[0].weight.data /= 100
+    model[0].bias.data /= 100
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    model[0].requires_grad_(False)
+    assert (
+        warnings_of(model, optimizer, loss=regression, after_step=lambda step: model[0].requires_grad_(step > 12)) == []
+    )
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_the_update_ratio_of_a_group_of_norms_and_matrices(kind):
+    torch.manual_seed(0)
+    widths = itertools.pairwise([16, 32, 64, 128, 256, 256, 4])
+    model = nn.Sequential(*(layer for sizes in widths for layer in (nn.LayerNorm(sizes[0]), nn.Linear(*sizes))))
+    optimizer, history = kind(model.parameters(), 1e-3), []
+    with GradientMonitor(model, optimizer=optimizer) as monitor:
+        for _ in range(3):
+            history.append(torch.cat([layer.weight.detach().flatten() for layer in model]))
+            optimizer.zero_grad()
+            regression(model).backward()
+            monitor.check()
+            optimizer.step()
+    ratio = float((history[2] - history[1]).norm() / history[1].norm())
+    assert 1 / 2 < monitor.to_log()["update_ratio/N.weight"] / ratio < 2

@@ -32,9 +32,9 @@ def no_gradient(
     if not missing:
         return None
     return max(_share(missing, sizes), len(missing) / len(sizes)), (
-        f"No gradient reaches {_described(missing, sizes)}. They will keep their first values. Look for a detach(), a "
-        "no_grad(), dead ReLUs or checkpointing with use_reentrant=True between them and the loss. If they are not "
-        "needed, freeze them."
+        f"No gradient reaches {_described(missing, sizes)}. Unless later batches use them, they will keep their first "
+        "values. Look for a detach(), a no_grad(), dead ReLUs or checkpointing with use_reentrant=True between them "
+        "and the loss. If they are not needed, freeze them."
     )
 
 

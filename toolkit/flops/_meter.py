@@ -29,7 +29,7 @@ _IMPOSSIBLE_MFU = (
     "work was done while the meter was paused. Pass the right peak="
 )
 _STARVED = (
-    "the model waits for data in {share:.0%} of each step. Give the DataLoader more workers, prepare the data "
+    "the model waits for data in {share:.0%} of its time. Give the DataLoader more workers, prepare the data "
     "beforehand, or look for slow code between one step and the next batch"
 )
 _CALLS_WITHOUT_A_STEP = 20
@@ -135,8 +135,12 @@ class ThroughputMeter:
         rates = self.read()
         if rates.mfu is not None and rates.mfu > 1:
             self._warn_once("mfu", _IMPOSSIBLE_MFU.format(mfu=rates.mfu, peak=self._peak))
-        if self._watcher is not None and self._watcher.waiting.is_starved:
-            self._warn_once("waiting", _STARVED.format(share=rates.waiting))
+        if (
+            self._watcher is not None
+            and "waiting" not in self._warned
+            and (share := self._watcher.waiting.starved_share())
+        ):
+            self._warn_once("waiting", _STARVED.format(share=share))
         return rates
 
     def read(self) -> Throughput:

@@ -9,7 +9,6 @@ as is usual, the other steps are timed too.
 
 import contextlib
 import itertools
-import statistics
 from collections import deque
 from typing import Literal
 
@@ -23,8 +22,8 @@ _State = Literal["waiting", "working", "off"]
 
 _MOST_WAITING = 1 / 3
 _SHORTEST_WAIT = 0.02  # seconds. A trainer's own bookkeeping takes a few milliseconds.
-_STEPS_FOR_A_MEDIAN = 8
-_STEPS_OF_STALLS = 20  # beyond those for which a single stall stays in the window
+_FEWEST_STEPS, _MOST_STEPS = 8, 400  # over which a run is judged
+_FREE_STALLS = 3  # the longest waits, as for a save or the start of the workers
 
 
 class Waiting:
@@ -32,10 +31,9 @@ class Waiting:
         self.device: torch.device | None = None
         self.state: _State = "off"
         self.share: float | None = None
-        self.is_starved = False
         self._waits: deque[float] = deque(maxlen=window)  # in seconds, as are the steps
         self._steps: deque[float] = deque(maxlen=window)
-        self._slow_steps = 0  # in a row, after which the window had waited too long
+        self._history: deque[tuple[float, float]] = deque(maxlen=_MOST_STEPS)  # waiting and working
         self._marks: list[tuple[Event, _State]] = []
         self._unfinished: deque[list[tuple[Event, _State]]] = deque()
         self._needs_matmuls = False
@@ -90,13 +88,17 @@ class Waiting:
         self._marks = [(event_now(self.device), "waiting")] if self.state != "off" else []
         self.state = "waiting" if self._marks else "off"
 
+    def starved_share(self) -> float | None:
+        """The share of a longer time than the window, if the run waits too much: steadily, or in stalls that recur."""
+        if self.share is None or self.share <= _MOST_WAITING or len(self._history) < _FEWEST_STEPS:
+            return None
+        waits, work = zip(*self._history, strict=True)
+        usual = sum(sorted(waits)[:-_FREE_STALLS])
+        is_starved = usual > max(_MOST_WAITING * (usual + sum(work)), _SHORTEST_WAIT * len(waits))
+        return sum(waits) / (sum(waits) + sum(work)) if is_starved else None
+
     def _add_step(self, waiting: float, working: float) -> None:
-        """A run is starved if most of its steps wait, or if stalls keep coming. One long save is neither."""
+        self._history.append((waiting, working))
         self._waits.append(waiting)
         self._steps.append(waiting + working)
-        count, waited, seconds = len(self._waits), sum(self._waits), sum(self._steps)
-        self.share = waited / seconds if seconds else None
-        is_slow = waited > max(_MOST_WAITING * seconds, _SHORTEST_WAIT * count)
-        self._slow_steps = self._slow_steps + 1 if is_slow else 0
-        is_steady = is_slow and count >= _STEPS_FOR_A_MEDIAN and statistics.median(self._waits) > _SHORTEST_WAIT
-        self.is_starved = is_steady or self._slow_steps > count + _STEPS_OF_STALLS
+        self.share = sum(self._waits) / seconds if (seconds := sum(self._steps)) else None

@@ -161,7 +161,9 @@ class Watcher:
             except (UnsupportedModelError, torch.OutOfMemoryError) as error:
                 problem = str(error)
         elif problem is None and not is_hidden and flops is not None and not any(account.is_model for account in flops):
-            problem = "no matmul of a training pass was seen in a step: gradients are off, or a CUDA graph is replayed"
+            problem = (
+                "no matmul of a training pass was seen: there is none, gradients are off, or a CUDA graph is replayed"
+            )
         failure, self._counter.failure = self._counter.failure, None
         if failure is not None:
             problem = f"counting failed ({type(failure).__name__}: {failure})"

@@ -26,6 +26,7 @@ class Spikes:
         self._factor = factor
         self._norms: deque[float] = deque(maxlen=_WINDOW)
         self._steps = 0
+        self._most_tensors = 0  # that had a gradient in one step
         # A size is a norm over its median.
         self._raised: dict[int, float] = {}  # by step, the latest sizes that stood out, if less than a spike does
         self._reported_size = 0.0
@@ -34,9 +35,13 @@ class Spikes:
         self._unreported = 0
         self._has_overflowed = False
 
-    def add(self, norm: float) -> str | None:
+    def add(self, norm: float, tensors: int) -> str | None:
         """Record a finite norm above zero, and describe it if it is a spike that is due for a warning."""
         median = statistics.median(self._norms) if len(self._norms) >= _LEAST_STEPS else None
+        if median and tensors > self._most_tensors and norm > _RAISED * median:  # layers have been unfrozen
+            self._norms.clear()
+            median = None
+        self._most_tensors = max(self._most_tensors, tensors)
         self._norms.append(norm)
         self._steps += 1
         if median is None:

@@ -209,7 +209,7 @@ class GradientMonitor:
             self._raise_if_non_finite(reading)
         if 0 < reading.norm_after < math.inf and not reading.overflows:
             self._dead_steps = 0
-            spike = self._spikes.add(reading.norm) if 0 < reading.norm < math.inf else None
+            spike = self._spikes.add(reading.norm, reading.tensors) if 0 < reading.norm < math.inf else None
             if spike is not None:
                 self._warn(f"at step {self._step}, {spike}. {largest_shares(reading.names, reading.before.tolist())}")
             for warning in filter(None, self._judge_learning(reading)):
@@ -233,7 +233,7 @@ class GradientMonitor:
         entries = self._probe.entries
         updates = self._updates
         if updates is not None:
-            for warning in updates.step(entries, lambda: self._trained_groups(reading)):
+            for warning in updates.step(entries, reading, self._trained_groups):
                 self._is_stalled |= warning is not None
                 yield warning
         if self._trained_steps <= self._patience:

@@ -39,6 +39,7 @@ class Reading:
 
     def __init__(self, measured: Measured, losses: Sequence[Tensor], group: ProcessGroup | None) -> None:
         self.names, self._sizes, self._before, self._after, self.ran_backward, self.is_quick = measured
+        self.tensors = len(self._before.indices)  # that have a gradient on this rank
         self._losses = len(losses)
         roots = [local_values(loss).float().sum().abs().sqrt()[None] for loss in losses]  # to be squared with the norms
         values = joined([self._before.values, self._after.values, *roots])

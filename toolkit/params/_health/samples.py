@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from toolkit._inventory import Entry
@@ -12,7 +15,7 @@ from toolkit.params._health.reading import to_device
 from toolkit.params._health.values import local_values
 from toolkit.params._statistics import gradient_of, weight_of
 
-_ELEMENTS = 509
+_TENSORS, _ELEMENTS = 4, 509  # of each kind in a group, and of each tensor
 _TALL = 4  # times as many rows as columns, as in an embedding or a head
 
 
@@ -52,18 +55,41 @@ class Sample:
         return values[tuple(place.to(values.device) for place in self._places)]
 
 
-def _where_it_matters(gradient: Tensor) -> tuple[tuple[Tensor, ...], NDArray[np.float64]]:
-    """Importance sampling: the rows and columns of some elements, and how many elements each stands for.
+def samples_of(entries: Iterable[Entry], squares: Iterable[float], *, keeps_gradient: bool) -> list[Sample]:
+    """Of a few tensors that stand for all, given their gradients' squared norms.
 
-    Nearly all of an embedding's update may lie in the rows of the batch's few tokens, which an even sample would miss.
-    So half of the elements are spread over the rows as the squared gradient is, and the other half evenly.
+    Norms and matrices move very differently, so each kind gets its own.
     """
-    width = gradient.shape[1]
-    norms = torch.linalg.vector_norm(gradient, dim=1).cpu().double().numpy()
-    squares = np.square(np.nan_to_num(norms, posinf=0))
-    chances = squares + (squares.mean() or 1)
-    chances /= chances.sum()
-    rows = chances.cumsum().searchsorted((np.arange(_ELEMENTS) + 0.5) / _ELEMENTS)
+    kinds = defaultdict(list)
+    for entry, square in zip(entries, squares, strict=True):
+        if entry.numel:
+            kinds[len(entry.shape)].append((entry, square))
+    samples = []
+    for kind in kinds.values():
+        picks, counts = _picks(np.array([entry.numel for entry, _ in kind]), [square for _, square in kind], _TENSORS)
+        for index in dict.fromkeys(picks.tolist()):
+            if sample := Sample.of(kind[index][0], keeps_gradient=keeps_gradient):
+                sample.counts *= counts[picks == index].sum()
+                samples.append(sample)
+    return samples
+
+
+def _where_it_matters(gradient: Tensor) -> tuple[tuple[Tensor, ...], NDArray[np.float64]]:
+    """The rows and columns of some elements. Nearly all of an embedding's update may lie in a few tokens' rows."""
+    height, width = gradient.shape
+    squares = torch.linalg.vector_norm(gradient, dim=1).cpu().double().square().numpy()
+    rows, counts = _picks(np.ones(height), squares, _ELEMENTS)
     columns = np.arange(_ELEMENTS) * _ELEMENTS % width
-    places = tuple(to_device(place, gradient.device) for place in (rows, columns))
-    return places, width / (_ELEMENTS * chances[rows])
+    return tuple(to_device(place, gradient.device) for place in (rows, columns)), counts * width
+
+
+def _picks(sizes: ArrayLike, squares: ArrayLike, number: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Importance sampling: the indices of some items, and how many items each stands for.
+
+    Adam's updates go with the size and SGD's with the squared gradient, so half of the picks go with each.
+    """
+    table = np.nan_to_num(np.array([sizes, squares], float), posinf=0)
+    chances = (table / np.maximum(table.sum(1, keepdims=True), 1e-300)).sum(0)
+    chances /= chances.sum()
+    picks = chances.cumsum().searchsorted((np.arange(number) + 0.5) / number)
+    return picks, 1 / (number * chances[picks])

@@ -6,7 +6,6 @@ That happens in one step out of several.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -14,16 +13,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from toolkit._backends.torch.fsdp import FlatShard
 from toolkit._backends.wrappers import optimizer_layers
 from toolkit._base.dtype_names import dtype_name
 from toolkit._base.text import counted
 from toolkit._inventory import Entry
 from toolkit._learning import LEAST_UNTRAINED, lost_share, not_optimized, peak_rate, updates_lost, zero_rate
 from toolkit.params._health.norms import joined, without_autocast
-from toolkit.params._health.samples import Sample
+from toolkit.params._health.reading import Reading
+from toolkit.params._health.samples import Sample, samples_of
 
-_TENSORS = 3  # of each group
-_FIRST_PERIOD, _PERIOD = 4, 20  # steps from one sample to the next, until there is a verdict and afterwards
+_FIRST_PERIOD, _PERIOD = 4, 20  # steps from one sample to the next, while a verdict is due and otherwise
 _SAMPLES_FOR_A_VERDICT = 3
 _STEPS_TO_MOVE = 8  # for a weight that the optimizer lacks. Another optimizer need not step every time.
 _AS_GOOD_AS_ZERO = 1e-15  # times the highest rate. A schedule that ends in time does not stay down there.
@@ -33,6 +33,8 @@ _NO_STEP = (
     "the weights have gradients, but do not change at all. Call optimizer.step() after each check, and zero_grad() "
     "only after that"
 )
+
+_Groups = Callable[[Reading], Mapping[str, list[int]]]  # the positions of the parameters that have a gradient
 
 
 class Updates:
@@ -44,6 +46,7 @@ class Updates:
         self._samples: list[tuple[str, Sample]] = []  # each with its group
         self._is_telling = False  # whether they were taken at the full learning rate
         self._faults: list[str | None] = []  # of such samples
+        self._untouched = 0  # samples in a row that did not change at all, though they should have
         self._highest_rate = 0.0
         self._steps_at_zero = 0
         self._outsiders: list[Sample] = []  # of weights that have a gradient, and that the optimizer lacks
@@ -58,7 +61,7 @@ class Updates:
         """The ids of the optimizer's parameters."""
         return _ids_in(self._optimizer.param_groups)
 
-    def step(self, entries: Sequence[Entry], groups: Callable[[], Mapping[str, list[int]]]) -> Iterator[str | None]:
+    def step(self, entries: Sequence[Entry], reading: Reading, groups: _Groups) -> Iterator[str | None]:
         """Run before each optimizer step that will not be skipped. Yields a warning once for each cause."""
         rates = [float(group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None]
         rate = max(rates, default=0)
@@ -72,18 +75,10 @@ class Updates:
             yield self._compare()
         if self._outsiders and self._steps >= self._outsiders_due:
             yield self._about_outsiders(entries)
-        has_verdict = len(self._faults) >= _SAMPLES_FOR_A_VERDICT
-        if self._steps % (_PERIOD if has_verdict else _FIRST_PERIOD) == 2:
+        if self._steps % _FIRST_PERIOD == 2:
             peak = max(self._highest_rate, *(peak_rate(group) or 0 for group in self._optimizer.param_groups))
             is_at_full_rate = not (is_warming_up or is_zero) and rate >= peak / 2
-            self._is_telling = is_at_full_rate and not has_verdict
-            self._samples = [
-                (group, sample)
-                for group, positions in groups().items()
-                for sample in _some_samples([entries[position] for position in positions], self._is_telling)
-            ]
-            if not self._outsiders:
-                self._sample_outsiders(entries, is_at_full_rate)
+            self._sample_if_due(entries, reading, groups, is_at_full_rate)
         if self._steps_at_zero == self._patience:
             yield (
                 f"the learning rate has been {'next to 0' if rate else '0'} for {counted(self._patience, 'step')}, so "
@@ -92,6 +87,22 @@ class Updates:
             )
         elif self._steps == self._patience and not is_zero:
             yield self._about_groups_at_zero(entries)
+
+    def _sample_if_due(
+        self, entries: Sequence[Entry], reading: Reading, groups: _Groups, is_at_full_rate: bool
+    ) -> None:
+        is_open = len(self._faults) < _SAMPLES_FOR_A_VERDICT and not self.is_rate_zero
+        self._is_telling = is_open and is_at_full_rate
+        if self._is_telling or self._steps < _PERIOD or self._steps % _PERIOD == 2:
+            self._samples = [
+                (group, sample)
+                for group, positions in groups(reading).items()
+                for sample in samples_of(
+                    map(entries.__getitem__, positions), reading.before[positions], keeps_gradient=is_open
+                )
+            ]
+            if not (self._outsiders or self.is_rate_zero):
+                self._sample_outsiders(entries, is_at_full_rate)
 
     def _about_groups_at_zero(self, entries: Sequence[Entry]) -> str | None:
         at_zero = _ids_in(group for group in self._optimizer.param_groups if peak_rate(group) == 0)
@@ -102,13 +113,16 @@ class Updates:
     def _sample_outsiders(self, entries: Sequence[Entry], is_at_full_rate: bool) -> None:
         """They may appear at any time, as when a layer is unfrozen."""
         held = self.held()
-        if entries[0].shard or not (outside := [entry for entry in entries if id(entry.tensor) not in held]):
-            return
-        # The optimizer's other tensors may be master copies, whose changes show in the weights only at the full rate.
-        if is_at_full_rate or len(held) + len(outside) == len(entries):
-            new = [entry for entry in _trained(outside) if entry.name not in self._known_outsiders]
+        outside = [
+            entry for entry in entries if id(entry.tensor) not in held and not isinstance(entry.shard, FlatShard)
+        ]
+        new = [entry for entry in _trained(outside) if entry.name not in self._known_outsiders]
+        # The optimizer's other tensors may be master copies, whose changes show in 16 bits only at the full rate.
+        may_have_masters = len(held) + len(outside) > len(entries) and any(one.tensor.element_size() < 4 for one in new)
+        if new and (is_at_full_rate or not may_have_masters):
             self._known_outsiders.update(entry.name for entry in new)
-            self._outsiders, self._outsiders_due = _some_samples(new, True), self._steps + _STEPS_TO_MOVE
+            self._outsiders = samples_of(new, np.zeros(len(new)), keeps_gradient=True)
+            self._outsiders_due = self._steps + _STEPS_TO_MOVE
 
     def _about_outsiders(self, entries: Sequence[Entry]) -> str | None:
         """A weight that moves although this optimizer lacks it has another, or a master copy in this one."""
@@ -137,35 +151,33 @@ class Updates:
         with np.errstate(all="ignore"):
             squares = np.bincount(owners, counts * (after - before) ** 2) / np.bincount(owners, counts * before**2)
         self.ratios |= zip(numbers, np.sqrt(squares).tolist(), strict=True)
-        if self._is_telling:
-            self._faults.append(self._fault_in(zip(samples, table.split(lengths, dim=1), strict=True)))
-            if len(self._faults) == _SAMPLES_FOR_A_VERDICT and all(self._faults):
-                return self._faults[-1]
-        return None
+        return self._verdict(zip(samples, table.split(lengths, dim=1), strict=True)) if len(table) > 2 else None
 
-    def _fault_in(self, steps: Iterable[tuple[Sample, Tensor]]) -> str | None:
+    def _verdict(self, steps: Iterable[tuple[Sample, Tensor]]) -> str | None:
         """Each sample comes with three rows: its weights before and after the step, and its gradient."""
         is_plain = type(self._optimizer).__module__.startswith(_PLAIN_OPTIMIZERS)
-        if not is_plain or isinstance(self._optimizer, torch.optim.LBFGS):  # which is checked within steps
-            return None
         groups = self._optimizer.param_groups
         rates = {id(weight): float(group.get("lr") or 0) for group in groups for weight in group["params"]}
         steps = [(sample, step) for sample, step in steps if rates.get(id(sample.entry.tensor)) and step[2].any()]
-        if not steps:
+        if not (steps and is_plain) or isinstance(self._optimizer, torch.optim.LBFGS):  # which is checked within steps
+            self._faults += [None] * self._is_telling
             return None
-        if all(torch.equal(step[0], step[1]) for _, step in steps) and any(
+        is_untouched = all(torch.equal(step[0], step[1]) for _, step in steps) and any(
             _must_move(step, rates[id(sample.entry.tensor)], sample.weight.dtype) for sample, step in steps
-        ):
-            return _NO_STEP
-        sizes = [sample.counts @ (step[2] != 0).numpy() for sample, step in steps]
-        share = float(np.average([lost_share([tuple(step)]) for _, step in steps], weights=sizes))
-        largest = steps[np.argmax(sizes)][0].entry.tensor
-        return updates_lost(share, dtype_name(largest.dtype), rates[id(largest)])
+        )
+        self._untouched = self._untouched + 1 if is_untouched else 0
+        if self._untouched == _SAMPLES_FOR_A_VERDICT:
+            self._faults = [_NO_STEP] * _SAMPLES_FOR_A_VERDICT
+        elif self._is_telling:
+            self._faults.append(None if is_untouched else _about_rounding(steps, rates))
+        return self._faults[-1] if len(self._faults) == _SAMPLES_FOR_A_VERDICT and all(self._faults) else None
 
 
-def _some_samples(entries: Sequence[Entry], keeps_gradient: bool) -> list[Sample]:
-    some = entries[:: math.ceil(len(entries) / _TENSORS) or 1]
-    return [sample for entry in some if (sample := Sample.of(entry, keeps_gradient=keeps_gradient))]
+def _about_rounding(steps: list[tuple[Sample, Tensor]], rates: Mapping[int, float]) -> str | None:
+    sizes = [sample.counts @ (step[2] != 0).numpy() for sample, step in steps]
+    share = float(np.average([lost_share([tuple(step)]) for _, step in steps], weights=sizes))
+    largest = steps[np.argmax(sizes)][0].entry.tensor
+    return updates_lost(share, dtype_name(largest.dtype), rates[id(largest)])
 
 
 def _is_unchanged(sample: Sample) -> bool:
