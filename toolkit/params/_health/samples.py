@@ -89,6 +89,8 @@ def _picks(sizes: ArrayLike, squares: ArrayLike, number: int) -> tuple[NDArray[n
     Adam's updates go with the size and SGD's with the squared gradient, so half of the picks go with each.
     """
     table = np.nan_to_num(np.array([sizes, squares], float), posinf=0)
+    if table.shape[1] <= number:
+        return np.arange(table.shape[1]), np.ones(table.shape[1])
     chances = (table / np.maximum(table.sum(1, keepdims=True), 1e-300)).sum(0)
     chances /= chances.sum()
     picks = chances.cumsum().searchsorted((np.arange(number) + 0.5) / number)

@@ -130,6 +130,7 @@ class Updates:
         samples = [sample for sample in samples if id(sample.entry.tensor) not in held and sample.gradient.any()]  # type: ignore[union-attr]
         if not samples or not all(map(_is_unchanged, samples)):
             return None
+        self._known_outsiders.update(entry.name for entry in entries)  # one warning is enough
         missing = [entry.name for entry in _trained(entries) if id(entry.tensor) not in held]
         return not_optimized(_sizes(entries), missing, len(held - {id(entry.tensor) for entry in entries}))
 
