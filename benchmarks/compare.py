@@ -18,6 +18,11 @@ def forward_passes(models, ids):
         model(ids)
 
 
+def backward_passes(models, ids):
+    for model in models:
+        torch.autograd.grad(model(ids).logits.sum(), list(model.parameters()))
+
+
 def hooks_and_allclose(first, second, ids):
     def outputs(model):
         kept = {}
@@ -39,9 +44,7 @@ def main():
     eager = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="eager")
     faulty = copy.deepcopy(first)
     faulty.model.layers[2].input_layernorm.variance_epsilon = 1e-3
-    faulty_port = copy.deepcopy(
-        eager
-    )  # other operators and a faint fault: the verdict is close, and takes a fourth pass
+    faulty_port = copy.deepcopy(eager)  # other operators and a faint fault: a close verdict, and so a fourth pass
     faulty_port.model.layers[2].input_layernorm.variance_epsilon = 1e-3
     for title, second, length in [
         ("eager against sdpa", eager, 32),
@@ -58,6 +61,12 @@ def main():
             "hooks and allclose": functools.partial(hooks_and_allclose, first, second, ids),
         }
         race(f"SmolLM2-135M, {title}, {length} tokens", contenders, repeat=3 if length > 200 else 9, goal=1)
+    ids = ids[:, :128]
+    contenders = {
+        "compare_outputs": functools.partial(compare_outputs, first, eager, ids, gradients=True),
+        "six forward and backward passes": functools.partial(backward_passes, [first, eager] * 3, ids),
+    }
+    race("SmolLM2-135M, eager against sdpa with gradients, 128 tokens", contenders, repeat=3, goal=1)
 
 
 if __name__ == "__main__":

@@ -158,3 +158,11 @@ def test_a_harmless_rewrite_has_the_same_gradients(rewrite, is_new):
     port = copy.deepcopy(model)
     rewrite(port)
     assert compare_outputs(model, port, X, gradients=True).same
+
+
+def test_weights_that_were_fused_and_kept_are_no_difference():
+    model, _ = FAMILIES["encoder"]()
+    port = fused_port(model)
+    for block, original in zip(port[1:], model, strict=True):
+        block.unused = copy.deepcopy(original.projections)
+    assert [compare_outputs(*pair, X, gradients=True).same for pair in ((model, port), (port, model))] == [True] * 2

@@ -1,6 +1,5 @@
 """Pairing the two models' gradients, and finding the first that differs."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -22,18 +21,32 @@ def pair_gradients(
 ) -> list[GradientPair]:
     """In the order of the backward pass."""
     found = list(_of_equal_tensors(pairs))
-    ours, theirs = (_unpaired(recording, found) for recording in recordings)
-    found += _of_equal_parameters(ours, theirs, epsilon)
-    ours, theirs = (_unpaired(recording, found) for recording in recordings)
-    for overlap in overlaps(models[0], ours, models[1], theirs, epsilon) if ours and theirs else ():
-        found.append(_of_lines(ours[overlap.name], theirs[overlap.other_name], overlap))
+    outputs = {pair.first.place[0] for pair in found if pair.first.place[1] == "output"}
+    # Those in use come first, since a model that has fused its weights may keep the old ones too.
+    for must_be_used in True, False:
+        ours, theirs = (_unpaired(recording, found, must_be_used) for recording in recordings)
+        found += [_with_its_maker(pair, outputs) for pair in _of_equal_parameters(ours, theirs, epsilon)]
+        ours, theirs = (_unpaired(recording, found, must_be_used) for recording in recordings)
+        for overlap in overlaps(models[0], ours, models[1], theirs, epsilon) if ours and theirs else ():
+            found.append(_with_its_maker(_of_lines(ours[overlap.name], theirs[overlap.other_name], overlap), outputs))
     found = [pair for pair in found if pair.first.sketch or pair.second.sketch]
     return sorted(found, key=lambda pair: pair.first.order or pair.second.order)
 
 
-def _unpaired(recording: Recording, found: list[GradientPair]) -> dict[str, Gradient]:
-    paired = {gradient for pair in found for gradient in (pair.first, pair.second)}
-    return {name: gradient for name, gradient in recording.parameters.items() if gradient not in paired}
+def _unpaired(recording: Recording, found: list[GradientPair], must_be_used: bool) -> dict[str, Gradient]:
+    paired = {id(gradient.of) for pair in found for gradient in (pair.first, pair.second)}
+    return {
+        name: gradient
+        for name, gradient in recording.parameters.items()
+        if id(gradient.of) not in paired and (gradient.sketch or not must_be_used)
+    }
+
+
+def _with_its_maker(pair: GradientPair, outputs: set[str]) -> GradientPair:
+    """Unless the gradient at a module's output is compared too, that of its weight may have come wrong from outside."""
+    one = pair.first
+    is_unsure = one.caller is not None and "." not in one.place[1] and one.module not in outputs
+    return replace(pair, first=replace(one, module=one.caller or "")) if is_unsure else pair
 
 
 def _of_equal_tensors(pairs: Iterable[Pair]) -> Iterator[GradientPair]:
@@ -69,10 +82,7 @@ def _of_lines(one: Gradient, other: Gradient, overlap: Overlap) -> GradientPair:
     (ours, our_noise), (theirs, their_noise) = _selected(one, overlap.lines), _selected(other, overlap.other_lines)
     size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs))) or 1
     rounding = max(max(our_noise, their_noise) / size, min(one.rounding, other.rounding))
-    # The gradient at a fused projection's output is not compared, so the fault may be in its caller as well.
-    is_fused = math.prod(one.of.shape) != math.prod(other.of.shape)
-    module = one.caller if is_fused and one.place[1] in ("weight", "bias") else one.module
-    first, second = replace(one, module=module, rounding=rounding), replace(other, rounding=rounding)
+    first, second = replace(one, rounding=rounding), replace(other, rounding=rounding)
     return Difference(first, second, float(np.linalg.norm(ours - theirs)) / size)
 
 

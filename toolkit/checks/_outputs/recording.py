@@ -55,7 +55,7 @@ class Gradient:
     place: tuple[str, str]  # a module, and "input", "output" or a parameter's name
     of: Sketch
     is_leaf: bool
-    caller: str = ""  # of the module that holds it, if it is a parameter
+    caller: str | None = None  # of the module that holds it, if it is a parameter
     sketch: Sketch | None = None
     lines: Array | None = None  # only for a parameter: see `lines_of`
     jittered_lines: Array | None = None
