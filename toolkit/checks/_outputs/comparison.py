@@ -1,7 +1,7 @@
 """The passes that a comparison takes, and its result."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -101,7 +101,11 @@ class Comparison:
             inner = pair_activations(ours, theirs)
             pairs = inner | {pair.first: pair for pair in outputs.values()}
             culprit = blame.first_difference(outputs.values(), pairs)
-            if not (ours.roots or blame.is_borderline(outputs.values(), culprit, has_same_operators=is_alike)):
+            if blame.is_borderline(outputs.values(), culprit, has_same_operators=is_alike):
+                continue
+            if culprit or not (
+                ours.roots and backward.first_gradient_difference(self._gradients(passes, pairs.values()))
+            ):
                 break
         if culprit is None:
             return pairs, None
@@ -132,7 +136,7 @@ class Comparison:
             return replace(
                 diff, notes=(*diff.notes, "the gradients were not compared, since the forward passes differ")
             )
-        gradients = backward.pair_gradients(pairs, (self.first, self.second), passes[:2], self.epsilon)
+        gradients = self._gradients(passes, pairs)
         wrong = backward.first_gradient_difference(gradients)
         rows = (*diff.rows, *(_gradient_row(pair, wrong) for pair in gradients))
         remarks = (*diff.notes, *notes.about_gradients(passes.first, gradients))
@@ -141,6 +145,9 @@ class Comparison:
         if wrong is None:
             return replace(diff, rows=rows, notes=remarks)
         return OutputDiff(wrong.first.module, tuple(self._gradient_symptoms(wrong)), diff.outputs, rows, remarks)
+
+    def _gradients(self, passes: _Passes, pairs: Iterable[Pair]) -> list[backward.GradientPair]:
+        return backward.pair_gradients(pairs, (self.first, self.second), passes[:2], self.epsilon)
 
     def _gradient_symptoms(self, wrong: backward.GradientPair) -> Iterator[str]:
         one, other = wrong.first, wrong.second
