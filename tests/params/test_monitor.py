@@ -461,8 +461,8 @@ def test_a_huge_spike_is_reported_wherever_it_falls_among_harmless_ones(seed):
     spikes = Spikes(10)
     for step, norm in enumerate(norms):
         if step >= 8:
-            assert copy.deepcopy(spikes).add(1000), step
-        spikes.add(norm)
+            assert copy.deepcopy(spikes).add(1000, tensors=1), step
+        spikes.add(norm, tensors=1)
 
 
 @pytest.mark.parametrize("first", [3, 20, 1000])

@@ -166,3 +166,13 @@ def test_weights_that_were_fused_and_kept_are_no_difference():
     for block, original in zip(port[1:], model, strict=True):
         block.unused = copy.deepcopy(original.projections)
     assert [compare_outputs(*pair, X, gradients=True).same for pair in ((model, port), (port, model))] == [True] * 2
+
+
+@pytest.mark.parametrize("first_dtype", [torch.float32, torch.float16])
+def test_a_loss_scale_that_overflows_hides_no_bug(first_dtype):
+    layer = nn.Linear(32, 32)
+    right, wrong = (
+        Function(lambda y, f=f: 100 * f(y), copy.deepcopy(layer)) for f in (torch.clone, HalvedGradient.apply)
+    )
+    diff = compare_outputs(right.to(first_dtype), wrong.half(), X, gradients=True)
+    assert (diff.same, "0.5 times" in str(diff)) == (False, True)

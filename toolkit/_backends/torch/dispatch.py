@@ -39,6 +39,8 @@ READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `item()` runs
 # Where a schema misleads. The first brings in a new tensor that was made from Python's numbers.
 _IS_VIEW = {"aten.lift_fresh": False, "aten._unsafe_view": True, "aten.unsafe_split": True}
 
+LOG_SOFTMAX = torch.ops.aten._log_softmax.default  # what `log_softmax` and `cross_entropy` come down to
+
 
 class Schema(NamedTuple):
     """What an operator does with its arguments."""

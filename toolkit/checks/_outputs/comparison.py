@@ -51,10 +51,13 @@ class Comparison:
 
     def _backward_in_range(self, roots: Mapping[str, str]) -> OutputDiff:
         """Small gradients underflow in float16. A run scales its loss against that, and so must a comparison."""
-        diff = self._backward(roots, 1)
+        diff = self._backward(self._record(roots))
         if diff.same or self.epsilon != torch.finfo(torch.float16).eps or diff.outputs[0].status != "same":
             return diff
-        scaled = self._backward(roots, _LOSS_SCALE)
+        passes = self._record(roots, _LOSS_SCALE)
+        scaled = self._backward(passes)
+        if passes.first.has_overflowed or passes.second.has_overflowed:
+            return diff
         if scaled.same:
             return replace(scaled, notes=(*scaled.notes, "some float16 gradients underflow unless the loss is scaled"))
         return min(diff, scaled, key=lambda each: sum(row.status != "same" for row in each.rows))
@@ -101,11 +104,10 @@ class Comparison:
             inner = pair_activations(ours, theirs)
             pairs = inner | {pair.first: pair for pair in outputs.values()}
             culprit = blame.first_difference(outputs.values(), pairs)
-            if blame.is_borderline(outputs.values(), culprit, has_same_operators=is_alike):
-                continue
-            if culprit or not (
-                ours.roots and backward.first_gradient_difference(self._gradients(passes, pairs.values()))
-            ):
+            is_in_doubt = blame.is_borderline(outputs.values(), culprit, has_same_operators=is_alike)
+            if ours.roots and not (is_in_doubt or culprit):
+                is_in_doubt = backward.first_gradient_difference(self._gradients(passes, pairs.values())) is not None
+            if not is_in_doubt:
                 break
         if culprit is None:
             return pairs, None
@@ -129,8 +131,7 @@ class Comparison:
                 self.first.get_submodule(one.module), self.second.get_submodule(other.module)
             )
 
-    def _backward(self, roots: Mapping[str, str], scale: float) -> OutputDiff:
-        passes = self._record(roots, scale)
+    def _backward(self, passes: _Passes) -> OutputDiff:
         diff, pairs = self._forward(passes)
         if not diff.same:
             return replace(

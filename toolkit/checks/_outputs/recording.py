@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from toolkit._backends.torch.dispatch import (
+    LOG_SOFTMAX,
     Args,
     Kwargs,
     Operator,
@@ -42,7 +43,6 @@ from toolkit.checks._outputs.rounding import (
 from toolkit.checks._outputs.sketch import Array, Sketch, sketch_of
 
 _RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
-_LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 
 Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
 
@@ -85,6 +85,7 @@ class Recording:
     choices: list[Choice] = field(default_factory=list)
     operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
+    has_overflowed: bool = False  # whether some gradient is not finite
     loss_error: float = 0.0  # by how much the rounding of the logits may move a cross-entropy
 
 
@@ -99,6 +100,7 @@ def record(model: Module, inputs: object, ties: tuple[list[Choice], float], root
 def measure_rounding(recording: Recording, model: Module, inputs: object, epsilon: float) -> None:
     """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
     again = _Recorder(model, recording.roots, (recording.choices, epsilon), Jitter()).run_on(inputs)
+    recording.has_overflowed |= again.has_overflowed
     twins = {place: activation for activation in again.activations for place in activation.places}
     for activation in recording.activations:
         twin = twins.get(activation.places[0])
@@ -220,7 +222,7 @@ class _Recorder(Sandbox):
         if operator is _RELU_BACKWARD and self._jitter:
             # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
             args = (*args[:2], args[2] + 2 * self._tie_epsilon * args[1].abs().mean().item())
-        if operator is _LOG_SOFTMAX and args[0].numel():
+        if operator is LOG_SOFTMAX and args[0].numel():
             self._recording.loss_error = max(
                 self._recording.loss_error, loss_error(args[0], args[1], self._tie_epsilon)
             )
@@ -360,8 +362,10 @@ class _Recorder(Sandbox):
         def arrive(value: Tensor | None) -> None:
             if value is not None:
                 with modes_suspended():
-                    gradient.sketch, gradient.order = sketch_of(value.to_dense()), next(self._arrivals)
-                    gradient.lines = lines_of(value.to_dense()) if is_parameter else None
+                    dense = value.to_dense()
+                    gradient.sketch, gradient.order = sketch_of(dense), next(self._arrivals)
+                    gradient.lines = lines_of(dense) if is_parameter else None
+                    self._recording.has_overflowed |= dense.dtype is torch.float16 and not dense.isfinite().all()
 
         tensor.register_hook(arrive)
         return gradient
