@@ -2,7 +2,7 @@
 
 | Step | File |
 |---|---|
-| run each model, and keep a small summary of what every module reads and returns | `recording`, `sketch` |
+| run each model, and keep a small summary of what every module reads and returns | `recording`, `graph`, `sketch` |
 | run each again with its last bits disturbed, which shows what rounding does at each place | `recording`, `rounding` |
 | pair the two models' activations by their values | `pairing` |
 | follow a difference in the outputs back to where it is made | `blame` |

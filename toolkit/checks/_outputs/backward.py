@@ -7,8 +7,8 @@ import numpy as np
 from torch.nn import Module
 
 from toolkit.checks._outputs.fused import Keys, Overlap, overlaps
+from toolkit.checks._outputs.graph import Gradient, Recording
 from toolkit.checks._outputs.pairing import DIFFERS, Difference, Pair
-from toolkit.checks._outputs.recording import Gradient, Recording
 from toolkit.checks._outputs.sketch import Array, Sketch
 
 GRADIENT_DIFFERS = 8.0  # times the rounding. Hundreds are tested, some of them small.

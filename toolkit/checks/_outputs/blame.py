@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from toolkit._names.patterns import is_index
+from toolkit.checks._outputs.graph import Activation, Place, Recording
 from toolkit.checks._outputs.pairing import DIFFERS, Pair, pair_of
-from toolkit.checks._outputs.recording import Activation, Place, Recording
 
 # In multiples of the rounding.
 _AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, diluted by a residual

@@ -12,8 +12,9 @@ from toolkit._backends.torch.autograd import has_gradient_hooks
 from toolkit._base.text import abridge
 from toolkit._names.patterns import fold
 from toolkit.checks._outputs import backward, blame, notes, symptoms
+from toolkit.checks._outputs.graph import Activation, Recording
 from toolkit.checks._outputs.pairing import DIFFERS, Pair, by_place, pair_activations, pair_outputs
-from toolkit.checks._outputs.recording import Activation, Recording, measure_rounding, record
+from toolkit.checks._outputs.recording import measure_rounding, record
 from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
 
 _LOSS_SCALE = 4096.0

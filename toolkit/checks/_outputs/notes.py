@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from toolkit._base.text import abridge
 from toolkit._names.patterns import fold
 from toolkit.checks._outputs.backward import GradientPair
+from toolkit.checks._outputs.graph import Recording
 from toolkit.checks._outputs.pairing import Pair
-from toolkit.checks._outputs.recording import Recording
 from toolkit.checks._outputs.result import OutputRow
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from toolkit._names.matching import splits, without_wrappers
 from toolkit._names.patterns import is_index
-from toolkit.checks._outputs.recording import Activation, Gradient, Place, Recording
+from toolkit.checks._outputs.graph import Activation, Gradient, Place, Recording
 from toolkit.checks._outputs.sketch import Array, matched_features, relative_error
 
 DIFFERS = 2.5  # times the rounding. Correct pairs measure between 0.4 and 1.

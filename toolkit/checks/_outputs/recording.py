@@ -11,7 +11,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -31,6 +30,7 @@ from toolkit._backends.torch.dispatch import (
 )
 from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
 from toolkit.checks._outputs.fused import lines_of
+from toolkit.checks._outputs.graph import Activation, Gradient, Recording
 from toolkit.checks._outputs.rounding import (
     Choice,
     Jitter,
@@ -40,53 +40,9 @@ from toolkit.checks._outputs.rounding import (
     representable,
     with_ties_broken_as,
 )
-from toolkit.checks._outputs.sketch import Array, Sketch, sketch_of
+from toolkit.checks._outputs.sketch import sketch_of
 
 _RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
-
-Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
-
-
-@dataclass(eq=False)
-class Gradient:
-    """The gradient of one input, output or parameter of a module's call."""
-
-    module: str  # whose backward pass made it
-    place: tuple[str, str]  # a module, and "input", "output" or a parameter's name
-    of: Sketch
-    is_leaf: bool
-    caller: str | None = None  # of the module that holds it, if it is a parameter
-    sketch: Sketch | None = None
-    lines: Array | None = None  # only for a parameter: see `lines_of`
-    jittered_lines: Array | None = None
-    order: int = 0
-    rounding: float = 0.0
-
-
-@dataclass(eq=False)
-class Activation:
-    index: int
-    module: str  # whose code made it
-    places: list[Place]  # where it was seen, the first place first
-    parents: frozenset["Activation"] = field(repr=False)
-    sketch: Sketch
-    rounding: float  # the relative error that is to be expected here
-    gradients: list[Gradient] = field(default_factory=list)
-    senders: list[str] = field(default_factory=list)  # for each place, the module whose code passed it there
-
-
-@dataclass
-class Recording:
-    roots: Mapping[str, float]  # the outputs from which the backward pass starts, each with a loss scale
-    activations: list[Activation] = field(default_factory=list)
-    outputs: dict[str, Activation] = field(default_factory=dict)
-    parameters: dict[str, Gradient] = field(default_factory=dict)  # their gradients, by name
-    skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
-    choices: list[Choice] = field(default_factory=list)
-    operators: int = 0  # a hash of all but the views, each with its precision and device
-    epsilon: float = 0.0  # of its coarsest weight or operator
-    has_overflowed: bool = False  # whether some gradient is not finite
-    loss_error: float = 0.0  # by how much the rounding of the logits may move a cross-entropy
 
 
 def record(model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Mapping[str, float]) -> Recording:
@@ -117,11 +73,7 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
 
 class _Recorder(Sandbox):
     def __init__(
-        self,
-        model: Module,
-        roots: Mapping[str, float],
-        ties: tuple[list[Choice], float],
-        jitter: Jitter | None,
+        self, model: Module, roots: Mapping[str, float], ties: tuple[list[Choice], float], jitter: Jitter | None
     ) -> None:
         super().__init__(lone_draw=None)
         self._model, self._gradients, self._jitter = model, bool(roots), jitter
@@ -222,7 +174,7 @@ class _Recorder(Sandbox):
         if operator is _RELU_BACKWARD and self._jitter:
             # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
             args = (*args[:2], args[2] + 2 * self._tie_epsilon * args[1].abs().mean().item())
-        if operator is LOG_SOFTMAX and args[0].numel():
+        if operator is LOG_SOFTMAX and args[0].numel() and not self._jitter:
             self._recording.loss_error = max(
                 self._recording.loss_error, loss_error(args[0], args[1], self._tie_epsilon)
             )
@@ -256,7 +208,6 @@ class _Recorder(Sandbox):
         caller = name if is_root else self._calls[-1][0]
         # Ports write their masks and positions in many ways, but a lookup shows which indices count.
         is_lookup = isinstance(module, torch.nn.Embedding) and not is_root
-        is_in_place = getattr(module, "inplace", False)  # a write would drop the hook of a view
         gradients: list[Gradient] = []
         with modes_suspended():
             noted = {
@@ -264,26 +215,34 @@ class _Recorder(Sandbox):
                 for tensor in tensors_in((*args, *kwargs.values()))
                 if _is_plain(tensor) and (is_lookup or self._recorded(tensor) or is_rounded(tensor))
             }
-
-            @functools.cache  # an attention gets one tensor three times, and passes back one gradient for it
-            def watched(tensor: Tensor) -> Tensor:
-                if not (tensor.requires_grad and tensor in noted):
-                    return tensor
-                alias = tensor if is_root else tensor.view_as(tensor)  # whose gradient is this module's share alone
-                gradients.append(self._watch(alias, Gradient(name, (name, "input"), noted[tensor].sketch, is_root)))
-                return alias
-
-            if torch.is_grad_enabled() and self._gradients and (is_root or not is_in_place):
-                # A list or a cache is left as it is, since the module may add to it for its caller.
-                args, kwargs = tree_map_only(
-                    Tensor,
-                    watched,
-                    (args, kwargs),
-                    is_leaf=lambda item: not (is_root or item is kwargs or isinstance(item, tuple)),
-                )
+            # A module that works in place would drop the hook of a view.
+            if self._gradients and torch.is_grad_enabled() and (is_root or not getattr(module, "inplace", False)):
+                args, kwargs, gradients = self._watch_inputs(name, args, kwargs, noted)
         self._calls.append((name, gradients))
         self._epsilon = 0.0
         return args, kwargs
+
+    def _watch_inputs(
+        self, name: str, args: Args, kwargs: Kwargs, noted: Mapping[Tensor, Activation]
+    ) -> tuple[Args, Kwargs, list[Gradient]]:
+        """The arguments with a view of each input, whose gradient is this module's share alone."""
+        is_root = not self._calls
+        gradients = []
+
+        @functools.cache  # an attention gets one tensor three times, and passes back one gradient for it
+        def watched(tensor: Tensor) -> Tensor:
+            if not (tensor.requires_grad and tensor in noted):
+                return tensor
+            alias = tensor if is_root else tensor.view_as(tensor)
+            gradients.append(self._watch(alias, Gradient(name, (name, "input"), noted[tensor].sketch, is_root)))
+            return alias
+
+        def is_left_whole(item: object) -> bool:
+            """A list or a cache is, since the module may add to it for its caller."""
+            return not (is_root or item is kwargs or isinstance(item, tuple))
+
+        new_args, new_kwargs = tree_map_only(Tensor, watched, (args, kwargs), is_leaf=is_left_whole)
+        return new_args, new_kwargs, gradients
 
     def _leave(self, name: str, module: Module, args: Args, output: object) -> object:
         while (call := self._calls.pop())[0] != name:  # a module may have raised, and its caller carried on

@@ -10,6 +10,7 @@ as is usual, the other steps are timed too.
 import contextlib
 import itertools
 from collections import deque
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -31,9 +32,8 @@ class Waiting:
         self.device: torch.device | None = None
         self.state: _State = "off"
         self.share: float | None = None
-        self._waits: deque[float] = deque(maxlen=window)  # in seconds, as are the steps
-        self._steps: deque[float] = deque(maxlen=window)
-        self._history: deque[tuple[float, float]] = deque(maxlen=_MOST_STEPS)  # waiting and working
+        self._window: deque[tuple[float, float]] = deque(maxlen=window)  # seconds of waiting, and of working
+        self._history: deque[tuple[float, float]] = deque(maxlen=_MOST_STEPS)
         self._marks: list[tuple[Event, _State]] = []
         self._unfinished: deque[list[tuple[Event, _State]]] = deque()
         self._needs_matmuls = False
@@ -95,10 +95,14 @@ class Waiting:
         waits, work = zip(*self._history, strict=True)
         usual = sum(sorted(waits)[:-_FREE_STALLS])
         is_starved = usual > max(_MOST_WAITING * (usual + sum(work)), _SHORTEST_WAIT * len(waits))
-        return sum(waits) / (sum(waits) + sum(work)) if is_starved else None
+        return _share_of(self._history) if is_starved else None
 
     def _add_step(self, waiting: float, working: float) -> None:
         self._history.append((waiting, working))
-        self._waits.append(waiting)
-        self._steps.append(waiting + working)
-        self.share = sum(self._waits) / seconds if (seconds := sum(self._steps)) else None
+        self._window.append((waiting, working))
+        self.share = _share_of(self._window)
+
+
+def _share_of(steps: Iterable[tuple[float, float]]) -> float | None:
+    waiting, working = map(sum, zip(*steps, strict=True))
+    return waiting / (waiting + working) if waiting + working else None
