@@ -17,6 +17,12 @@ def state():
     files = [os.fstat(descriptor).st_ino for descriptor in (1, 2)]
     return sys.stdout, sys.stderr, files, "write" in vars(sys.__stdout__), "write" in vars(sys.__stderr__.buffer)
 
+def live_objects():
+    gc.collect()
+    # Python's cache of attribute lookups keeps up to 4,096 names alive, and their number varies by hundreds.
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
+    return sys.getallocatedblocks()
+
 @contextlib.contextmanager
 def chatter(say):
     stop, numbers = threading.Event(), itertools.count()
@@ -47,14 +53,13 @@ def blocks(count):
             with CaptureStd(replay=False):
                 pass
     sys.stdout.flush()  # it keeps an object for each write until then
-    gc.collect()
-    return len(os.listdir("/proc/self/fd")), sys.getallocatedblocks()
+    return len(os.listdir("/proc/self/fd")), live_objects()
 
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 descriptors, objects = blocks(100)
 descriptors_after, objects_after = blocks(1500)
 assert descriptors_after == descriptors
-assert objects_after - objects < 150, objects_after - objects
+assert objects_after - objects < 100, objects_after - objects
 """
     assert run(code).stderr == ""
 
@@ -65,13 +70,12 @@ def blocks(count):
     for _ in range(count):
         with contextlib.redirect_stdout(io.StringIO()), CaptureStd():
             print("text")
-    gc.collect()
-    return sys.getallocatedblocks()
+    return live_objects()
 
 objects = blocks(50)
 print(blocks(1000) - objects)
 """
-    assert int(run(code).stdout) < 200
+    assert int(run(code).stdout) < 100
 
 
 def test_a_stream_left_behind_by_a_block_is_not_freed_under_a_printing_thread(run):
