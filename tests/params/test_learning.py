@@ -201,6 +201,7 @@ def test_a_layer_that_is_unfrozen_later(when, is_added):
         (lambda model, optimizer: optimizer.param_groups[0].update(lr=0), "rate is 0 for 2 of 4 trainable tensors"),
         (lambda model, optimizer: setattr(optimizer, "step", lambda: None), "Call optimizer.step()"),
         (lambda model, optimizer: optimizer.register_step_pre_hook(lambda *_: model.zero_grad()), "zero_grad() only"),
+        (lambda model, optimizer: optimizer.register_step_pre_hook(lambda *_: model.zero_grad(False)), "zero_grad()"),
         (lambda model, optimizer: [group.update(lr=1e-13) for group in optimizer.param_groups], "Raise the rate"),
         (lambda model, optimizer: nn.init.constant_(model[0].bias, -100), "dead ReLUs"),
     ],
@@ -288,3 +289,59 @@ def test_the_update_ratio_of_a_group_of_norms_and_matrices(kind):
             optimizer.step()
     ratio = float((history[2] - history[1]).norm() / history[1].norm())
     assert 1 / 2 < monitor.to_log()["update_ratio/N.weight"] / ratio < 2
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adafactor", "Muon", "RMSprop"])
+def test_rounding_is_judged_for_each_of_torchs_optimizers(name):
+    if not hasattr(torch.optim, name):
+        pytest.skip(f"this torch has no {name}")
+    model = nn.Linear(64, 64, bias=False).bfloat16()
+    optimizer = getattr(torch.optim, name)(model.parameters(), 1e-6)
+    (message,) = warnings_of(model, optimizer, loss=lambda m: m(torch.randn(8, 64).bfloat16()).square().mean())
+    assert "rounded away" in message
+
+
+def test_a_bias_that_cancels_out_of_a_ranking_loss_is_healthy():
+    def ranking(model):
+        return -nn.functional.logsigmoid(model(torch.randn(32, 8) + 1) - model(torch.randn(32, 8))).mean()
+
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 1))
+    assert warnings_of(model, torch.optim.AdamW(model.parameters()), loss=ranking) == []
+    assert not model[2].bias.grad.any()
+
+
+@pytest.mark.parametrize("rows", [50, 600, 100_000])
+class TestSparseEmbeddings:
+    @pytest.fixture
+    def model(self, rows):
+        torch.manual_seed(rows)
+        return nn.Sequential(nn.Embedding(rows, 16, sparse=True), nn.Linear(16, 1))
+
+    def loss(self, model):
+        return (model(torch.randint(len(model[0].weight), (64,))) - 1).square().mean()
+
+    def test_a_table_that_the_optimizer_lacks(self, model):
+        (message,) = warnings_of(model, torch.optim.Adam(model[1].parameters()), loss=self.loss)
+        assert "lacks 1 of 3" in message
+
+    def test_a_table_that_is_never_stepped(self, model):
+        optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+        optimizer.step = lambda: None
+        model[1].requires_grad_(False)
+        (message,) = warnings_of(model, optimizer, loss=self.loss)
+        assert "Call optimizer.step()" in message
+
+    @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad])
+    def test_a_table_that_learns(self, model, kind):
+        model[1].requires_grad_(False)
+        optimizer, history = kind(model[0].parameters(), 0.1), []
+        with GradientMonitor(model, optimizer=optimizer) as monitor:
+            for _ in range(3):
+                history.append(model[0].weight.detach().clone())
+                optimizer.zero_grad()
+                self.loss(model).backward()
+                monitor.check()
+                optimizer.step()
+        ratio = float((history[2] - history[1]).norm() / history[1].norm())
+        assert 1 / 1.5 < monitor.to_log()["update_ratio/N.weight"] / ratio < 1.5
+        assert warnings_of(model, optimizer, loss=self.loss) == []

@@ -31,7 +31,9 @@ def no_gradient(
     ]
     if not missing:
         return None
-    return max(_share(missing, sizes), len(missing) / len(sizes)), (
+    # A bias can cancel out of a healthy loss, as in `score(chosen) - score(rejected)`.
+    cut_off = [name for name in missing if not (name.endswith("bias") and name.replace("bias", "weight") in reached)]
+    return max(_share(cut_off, sizes), len(cut_off) / len(sizes)), (
         f"No gradient reaches {_described(missing, sizes)}. Unless later batches use them, they will keep their first "
         "values. Look for a detach(), a no_grad(), dead ReLUs or checkpointing with use_reentrant=True between them "
         "and the loss. If they are not needed, freeze them."

@@ -187,9 +187,8 @@ class ThroughputMeter:
             calls = self._watcher.calls.seen.with_the_tokens().count
             self._stop_watching()
             if not self._is_warm and calls >= _CALLS_WITHOUT_A_STEP:
-                self._warn_once(
-                    "step", f"the meter saw {calls:,} batches and no step; call step() after each optimizer step"
-                )
+                advice = "Step the optimizer; in a loop of your own, call the meter's step() after it"
+                self._warn_once("step", f"the meter saw {calls:,} batches and no step. {advice}")
 
     def __enter__(self) -> Self:
         return self

@@ -190,8 +190,10 @@ class GradientMonitor:
         self._batches.clear()
         if was_never_asked:
             passes = f"{self._probe.hooks.passes:,} backward passes"
+            names = _listed([entry.name for entry in self._probe.entries if entry.tensor.requires_grad])
             self._warn(
-                f"the monitor saw {passes} and no step, so it has checked nothing: call check() before each step"
+                f"the monitor saw {passes} and no step, so it has checked nothing. Step the optimizer that holds "
+                f"{names}; in a loop of your own, call check() before each step"
             )
 
     def __enter__(self) -> Self:
@@ -309,12 +311,14 @@ class GradientMonitor:
         if reading.norm:
             return (
                 f"the backward pass left a norm of {reading.norm:.4g}, but the gradients are zero or gone by now. "
-                "Clipping does that if the norm overflows their dtype, and so does zero_grad() before the step"
+                "Clipping does that with a limit of 0 or if the norm overflows their dtype, and so does zero_grad() "
+                "before the step"
             )
         loss = "" if reading.loss is None else f" and the loss is {_kind_of(reading.loss)}"
         return (
-            f"every gradient is zero{loss}. The usual cause is that every label is masked (-100), as by truncation, "
-            "or in reinforcement learning that all the answers to a prompt get the same reward"
+            f"every gradient is zero{loss}. The usual causes are that every label is masked (-100), as by truncation; "
+            "that all the answers to a prompt get the same reward, in reinforcement learning; or that the outputs are "
+            "constant, as behind a dead ReLU, a clamp or a softmax over one class"
         )
 
     def _find_fault(self) -> NonFiniteError | str:

@@ -26,7 +26,7 @@ class Sample:
         self.entry, self._shape = entry, weight.shape
         self._places: tuple[Tensor, ...] | None = None
         self.counts: NDArray[np.float64]  # how many elements each stands for
-        if weight.ndim == 2 and len(weight) > max(_ELEMENTS, _TALL * weight.shape[1]):
+        if gradient.is_sparse or (weight.ndim == 2 and len(weight) > max(_ELEMENTS, _TALL * weight.shape[1])):
             self._places, self.counts = _where_it_matters(gradient)
         self.weight = self._some_of(weight).clone()
         self.gradient = self._some_of(gradient).clone() if keeps_gradient else None
@@ -36,9 +36,15 @@ class Sample:
     @classmethod
     def of(cls, entry: Entry, *, keeps_gradient: bool) -> Sample | None:
         weight, gradient = weight_of(entry), gradient_of(entry)
-        if weight is None or gradient is None or gradient.layout is not torch.strided:
+        if weight is None or gradient is None:
             return None
-        weight, gradient = local_values(weight), local_values(gradient)
+        if gradient.is_sparse and gradient.ndim and len(gradient) <= _ELEMENTS:
+            gradient = gradient.to_dense()
+        is_of_embedding = gradient.is_sparse and gradient.sparse_dim() == gradient.dense_dim() == 1
+        if not (is_of_embedding or gradient.layout is torch.strided):
+            return None
+        weight = local_values(weight)
+        gradient = gradient.detach().coalesce() if is_of_embedding else local_values(gradient)
         is_usable = weight.shape == gradient.shape and weight.numel() > 0
         return cls(entry, weight, gradient, keeps_gradient=keeps_gradient) if is_usable else None
 
@@ -52,7 +58,10 @@ class Sample:
         """By default, evenly spaced elements. The stride is odd, so that they do not all lie in one column."""
         if self._places is None:
             return values.flatten()[:: values.numel() // _ELEMENTS | 1]
-        return values[tuple(place.to(values.device) for place in self._places)]
+        rows, columns = (place.to(values.device) for place in self._places)
+        if values.is_sparse:
+            return values.index_select(0, rows).to_dense().gather(1, columns[:, None]).flatten()
+        return values[rows, columns]
 
 
 def samples_of(entries: Iterable[Entry], squares: Iterable[float], *, keeps_gradient: bool) -> list[Sample]:
@@ -77,10 +86,17 @@ def samples_of(entries: Iterable[Entry], squares: Iterable[float], *, keeps_grad
 def _where_it_matters(gradient: Tensor) -> tuple[tuple[Tensor, ...], NDArray[np.float64]]:
     """The rows and columns of some elements. Nearly all of an embedding's update may lie in a few tokens' rows."""
     height, width = gradient.shape
-    squares = torch.linalg.vector_norm(gradient, dim=1).cpu().double().square().numpy()
-    rows, counts = _picks(np.ones(height), squares, _ELEMENTS)
-    columns = np.arange(_ELEMENTS) * _ELEMENTS % width
-    return tuple(to_device(place, gradient.device) for place in (rows, columns)), counts * width
+    values = gradient.values() if gradient.is_sparse else gradient
+    squares = torch.linalg.vector_norm(values, dim=1).cpu().double().square().numpy()
+    rows, sizes = np.arange(len(squares)), np.ones(len(squares))
+    if gradient.is_sparse:  # the table may be huge, so a few rows stand for all those without a gradient
+        used = gradient.indices()[0].cpu().numpy()
+        idle = np.setdiff1d(np.arange(0, height, height // _ELEMENTS + 1), used)
+        rows, squares = np.append(used, idle), np.pad(squares, (0, len(idle)))
+        sizes = np.pad(sizes, (0, len(idle)), constant_values=(height - len(used)) / max(1, len(idle)))
+    picks, counts = _picks(sizes, squares, _ELEMENTS)
+    columns = np.arange(len(picks)) * _ELEMENTS % width
+    return tuple(to_device(place, gradient.device) for place in (rows[picks], columns)), counts * sizes[picks] * width
 
 
 def _picks(sizes: ArrayLike, squares: ArrayLike, number: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

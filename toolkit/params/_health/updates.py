@@ -30,7 +30,7 @@ _AS_GOOD_AS_ZERO = 1e-15  # times the highest rate. A schedule that ends in time
 # Other optimizers may keep master weights or round stochastically, and then 16-bit weights seldom move in one step.
 _PLAIN_OPTIMIZERS = ("torch.optim.", "transformers.", "bitsandbytes.")
 _NO_STEP = (
-    "the weights have gradients, but do not change at all. Call optimizer.step() after each check, and zero_grad() "
+    "the weights have gradients, but are not moved by them. Call optimizer.step() after each check, and zero_grad() "
     "only after that"
 )
 
@@ -46,7 +46,7 @@ class Updates:
         self._samples: list[tuple[str, Sample]] = []  # each with its group
         self._is_telling = False  # whether they were taken at the full learning rate
         self._faults: list[str | None] = []  # of such samples
-        self._untouched = 0  # samples in a row that did not change at all, though they should have
+        self._untouched = 0  # samples in a row that their gradients did not change, though they should have
         self._highest_rate = 0.0
         self._steps_at_zero = 0
         self._outsiders: list[Sample] = []  # of weights that have a gradient, and that the optimizer lacks
@@ -156,22 +156,26 @@ class Updates:
 
     def _verdict(self, steps: Iterable[tuple[Sample, Tensor]]) -> str | None:
         """Each sample comes with three rows: its weights before and after the step, and its gradient."""
-        is_plain = type(self._optimizer).__module__.startswith(_PLAIN_OPTIMIZERS)
-        groups = self._optimizer.param_groups
-        rates = {id(weight): float(group.get("lr") or 0) for group in groups for weight in group["params"]}
+        is_plain = f"{type(self._optimizer).__module__}.".startswith(_PLAIN_OPTIMIZERS)
+        rates, decays = self._setting("lr"), self._setting("weight_decay")
         steps = [(sample, step) for sample, step in steps if rates.get(id(sample.entry.tensor)) and step[2].any()]
         if not (steps and is_plain) or isinstance(self._optimizer, torch.optim.LBFGS):  # which is checked within steps
             self._faults += [None] * self._is_telling
             return None
-        is_untouched = all(torch.equal(step[0], step[1]) for _, step in steps) and any(
-            _must_move(step, rates[id(sample.entry.tensor)], sample.weight.dtype) for sample, step in steps
-        )
+        cases = [(step, sample.weight.dtype, id(sample.entry.tensor)) for sample, step in steps]
+        is_untouched = all(_has_only_decayed(step, rates[key] * decays[key], dtype) for step, dtype, key in cases)
+        is_untouched = is_untouched and any(_must_move(step, rates[key], dtype) for step, dtype, key in cases)
         self._untouched = self._untouched + 1 if is_untouched else 0
         if self._untouched == _SAMPLES_FOR_A_VERDICT:
             self._faults = [_NO_STEP] * _SAMPLES_FOR_A_VERDICT
         elif self._is_telling:
             self._faults.append(None if is_untouched else _about_rounding(steps, rates))
         return self._faults[-1] if len(self._faults) == _SAMPLES_FOR_A_VERDICT and all(self._faults) else None
+
+    def _setting(self, name: str) -> dict[int, float]:
+        """By the id of each of the optimizer's parameters."""
+        groups = [(float(group.get(name) or 0), group["params"]) for group in self._optimizer.param_groups]
+        return {id(weight): value for value, weights in groups for weight in weights}
 
 
 def _about_rounding(steps: list[tuple[Sample, Tensor]], rates: Mapping[int, float]) -> str | None:
@@ -184,6 +188,12 @@ def _about_rounding(steps: list[tuple[Sample, Tensor]], rates: Mapping[int, floa
 def _is_unchanged(sample: Sample) -> bool:
     now = sample.now()
     return now is not None and torch.equal(now.to(sample.weight), sample.weight)
+
+
+def _has_only_decayed(step: Tensor, decay: float, dtype: torch.dtype) -> bool:
+    """Whether the weights have stayed, or have shrunk as AdamW shrinks those whose gradient is zero."""
+    before, after, _ = step
+    return torch.equal(before, after) or torch.allclose(after, before * (1 - decay), torch.finfo(dtype).eps, 0)
 
 
 def _must_move(step: Tensor, rate: float, dtype: torch.dtype) -> bool:
