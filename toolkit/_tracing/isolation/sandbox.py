@@ -167,9 +167,10 @@ class Sandbox(DispatchMode):
         return function(*args, **kwargs)
 
     def _is_foreign(self, tensor: Tensor) -> bool:
-        if not (tensor.requires_grad and tensor.is_leaf) or id(tensor) in self._stand_ins:
+        # The class comes first: `is_leaf` deadlocks on a view whose history autograd is rebuilding.
+        if not isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._stand_ins:
             return False
-        return isinstance(tensor, torch.nn.Parameter) and storage_of(tensor) not in self._allocated
+        return tensor.requires_grad and tensor.is_leaf and storage_of(tensor) not in self._allocated
 
     def _new_stand_in(self, tensor: Tensor) -> Tensor:
         with modes_suspended():

@@ -16,6 +16,7 @@ from toolkit.checks._outputs.graph import Activation, Recording
 from toolkit.checks._outputs.pairing import DIFFERS, Pair, by_place, pair_activations, pair_outputs
 from toolkit.checks._outputs.recording import measure_rounding, record
 from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
+from toolkit.checks._outputs.ties import Ties
 
 _LOSS_SCALE = 4096.0
 
@@ -64,8 +65,9 @@ class Comparison:
         return min(diff, scaled, key=lambda each: sum(row.status != "same" for row in each.rows))
 
     def _record(self, roots: Mapping[str, str], scale: float = 1) -> _Passes:
-        ours = record(self.first, self.inputs, ([], self.epsilon), dict.fromkeys(roots, scale))
-        theirs = record(self.second, self.inputs, (ours.choices, self.epsilon), dict.fromkeys(roots.values(), scale))
+        ours = record(self.first, self.inputs, Ties(self.epsilon), dict.fromkeys(roots, scale))
+        ties = Ties(self.epsilon, ours.ties)
+        theirs = record(self.second, self.inputs, ties, dict.fromkeys(roots.values(), scale))
         for side, recording in {"first": ours, "second": theirs}.items():
             if not recording.outputs:
                 raise TypeError(
@@ -94,7 +96,7 @@ class Comparison:
         error = min(culprit.error, 1)
         if 0.1 < culprit.error < math.inf and all(pair.error < error / 1000 for pair in passes.outputs.values()):
             remarks += ("nearly all of this difference cancels out later. If it is meant, the bug is behind it",)
-        return OutputDiff(module, tuple(self._symptoms(culprit)), outputs, rows, remarks), in_order
+        return OutputDiff(module, tuple(self._symptoms(culprit, in_order)), outputs, rows, remarks), in_order
 
     def _locate(self, passes: _Passes) -> tuple[dict[Activation, Pair], Pair | None]:
         """All the pairs, and the one to blame. The coarser model's rounding settles nearly every case."""
@@ -124,13 +126,16 @@ class Comparison:
             return pairs | {culprit.first: inner.get(culprit.first, culprit), earlier.first: earlier}, earlier
         return pairs, culprit
 
-    def _symptoms(self, culprit: Pair) -> Iterator[str]:
+    def _symptoms(self, culprit: Pair, pairs: list[Pair]) -> Iterator[str]:
         one, other = culprit.first, culprit.second
         yield from symptoms.of_values(one.sketch, other.sketch, culprit.features, culprit.rounding, self.inputs)
         if culprit.features is None:
-            yield from symptoms.of_modules(
-                self.first.get_submodule(one.module), self.second.get_submodule(other.module)
-            )
+            earlier = (pair for pair in pairs if pair.first.index < one.index and pair.first.module != one.module)
+            agreeing = [self._modules_of(pair) for pair in earlier if pair.ratio <= DIFFERS]
+            yield from symptoms.of_modules(*self._modules_of(culprit), agreeing)
+
+    def _modules_of(self, pair: Pair) -> tuple[Module, Module]:
+        return self.first.get_submodule(pair.first.module), self.second.get_submodule(pair.second.module)
 
     def _backward(self, passes: _Passes) -> OutputDiff:
         diff, pairs = self._forward(passes)

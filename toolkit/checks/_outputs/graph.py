@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from toolkit.checks._outputs.rounding import Choice
 from toolkit.checks._outputs.sketch import Array, Sketch
+from toolkit.checks._outputs.ties import Ties
 
 Place = tuple[str, str, int]  # a module's name, "input" or "output", and how many such tensors it had before
 
@@ -40,11 +40,11 @@ class Activation:
 @dataclass
 class Recording:
     roots: Mapping[str, float]  # the outputs from which the backward pass starts, each with a loss scale
+    ties: Ties
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
     parameters: dict[str, Gradient] = field(default_factory=dict)  # their gradients, by name
     skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
-    choices: list[Choice] = field(default_factory=list)
     operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
     has_overflowed: bool = False  # whether some gradient is not finite

@@ -4,9 +4,7 @@ Hooks sketch each tensor that enters or leaves a module, once. The sandbox sees 
 earlier activations each was computed, whatever code lies between the modules.
 """
 
-import dataclasses
 import functools
-import inspect
 import itertools
 import math
 from collections import Counter
@@ -25,37 +23,38 @@ from toolkit._backends.torch.dispatch import (
     Schema,
     is_wrapper_subclass,
     modes_suspended,
+    schema_of,
     tensors_in,
     tree_map_only,
 )
+from toolkit._tracing.isolation.copies import Copier
 from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
 from toolkit.checks._outputs.fused import lines_of
 from toolkit.checks._outputs.graph import Activation, Gradient, Recording
 from toolkit.checks._outputs.rounding import (
-    Choice,
+    SERIAL_SUMS,
     Jitter,
     epsilon_of,
+    in_reverse_order,
     is_rounded,
     loss_error,
     representable,
-    with_ties_broken_as,
 )
 from toolkit.checks._outputs.sketch import sketch_of
+from toolkit.checks._outputs.structures import as_arguments, leading_weight, named_leaves, tensors_returned
+from toolkit.checks._outputs.ties import RANKING_OPERATORS, Ties
 
-_RELU_BACKWARD, _TOPK = torch.ops.aten.threshold_backward.default, torch.ops.aten.topk.default
+_RELU_BACKWARD = torch.ops.aten.threshold_backward.default
 
 
-def record(model: Module, inputs: object, ties: tuple[list[Choice], float], roots: Mapping[str, float]) -> Recording:
-    """`ties` are the choices of an earlier pass, and the epsilon within which this one follows them.
-
-    With `roots`, a backward pass starts from the outputs of those names.
-    """
+def record(model: Module, inputs: object, ties: Ties, roots: Mapping[str, float]) -> Recording:
+    """With `roots`, a backward pass starts from the outputs of those names."""
     return _Recorder(model, roots, ties, None).run_on(inputs)
 
 
 def measure_rounding(recording: Recording, model: Module, inputs: object, epsilon: float) -> None:
     """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
-    again = _Recorder(model, recording.roots, (recording.choices, epsilon), Jitter()).run_on(inputs)
+    again = _Recorder(model, recording.roots, Ties(epsilon, recording.ties), Jitter()).run_on(inputs)
     recording.has_overflowed |= again.has_overflowed
     twins = {place: activation for activation in again.activations for place in activation.places}
     for activation in recording.activations:
@@ -72,13 +71,10 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
 
 
 class _Recorder(Sandbox):
-    def __init__(
-        self, model: Module, roots: Mapping[str, float], ties: tuple[list[Choice], float], jitter: Jitter | None
-    ) -> None:
+    def __init__(self, model: Module, roots: Mapping[str, float], ties: Ties, jitter: Jitter | None) -> None:
         super().__init__(lone_draw=None)
-        self._model, self._gradients, self._jitter = model, bool(roots), jitter
-        self._earlier_choices, self._tie_epsilon = iter(ties[0]), ties[1]
-        self._recording = Recording(roots)
+        self._model, self._gradients, self._ties, self._jitter = model, bool(roots), ties, jitter
+        self._recording = Recording(roots, ties)
         self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
         self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
         self._makers: dict[int, str] = {}  # by storage: the module that returned it, if that made no activation
@@ -109,10 +105,10 @@ class _Recorder(Sandbox):
         for module in model.modules():
             module.training = False  # an exported model refuses `eval()`
         with torch.set_grad_enabled(self._gradients):
-            args, kwargs = _as_arguments(model, inputs)
-            args, kwargs = tree_map_only(Tensor, functools.partial(self._fed, model), (args, kwargs))
+            args, kwargs = as_arguments(model, inputs)
+            args, kwargs = Copier(functools.partial(self._fed, model))((args, kwargs))
             args, kwargs = self._enter(names[model], model, args, kwargs)
-            leaves = dict(_named_leaves(self._leave(names[model], model, args, model(*args, **kwargs))))
+            leaves = dict(named_leaves(self._leave(names[model], model, args, model(*args, **kwargs))))
             outputs = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, Tensor) and _is_plain(leaf)}
             with modes_suspended():
                 for key, tensor in outputs.items():
@@ -149,11 +145,12 @@ class _Recorder(Sandbox):
 
     def _fed(self, model: Module, tensor: Tensor) -> Tensor:
         """An input, on the model's device and in its dtype."""
-        weights = itertools.chain(model.parameters(), model.buffers())
-        like = next((weight for weight in weights if weight.is_floating_point() and weight.element_size() > 1), tensor)
+        like = leading_weight(model, default=tensor)
         if not tensor.is_floating_point():
             return tensor.to(like.device, copy=True)
-        values = tensor.detach() if is_rounded(tensor) else representable(tensor.detach(), self._tie_epsilon)
+        if not storage_of(tensor):  # such as a sparse one
+            return tensor.detach().to(like.device, like.dtype, copy=True)
+        values = tensor.detach() if is_rounded(tensor) else representable(tensor.detach(), self._ties.epsilon)
         fed = self._disturbed(values.to(like, copy=True))
         return fed.requires_grad_(self._gradients and is_rounded(fed)).clone()
 
@@ -173,22 +170,17 @@ class _Recorder(Sandbox):
     def _execute(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         if operator is _RELU_BACKWARD and self._jitter:
             # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
-            args = (*args[:2], args[2] + 2 * self._tie_epsilon * args[1].abs().mean().item())
+            args = (*args[:2], args[2] + 2 * self._ties.epsilon * args[1].abs().mean().item())
         if operator is LOG_SOFTMAX and args[0].numel() and not self._jitter:
             self._recording.loss_error = max(
-                self._recording.loss_error, loss_error(args[0], args[1], self._tie_epsilon)
+                self._recording.loss_error, loss_error(args[0], args[1], self._ties.epsilon)
             )
-        result = super()._execute(operator, args, kwargs)
-        if operator is _TOPK:
-            return self._choose(args[0], args[2] if len(args) > 2 else -1, tensors_in([result])[1])
-        return result
-
-    def _choose(self, scores: Tensor, dim: int, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        choice = Choice.of(scores, chosen, dim)
-        if (earlier := next(self._earlier_choices, None)) is not None and scores.is_floating_point():
-            choice = with_ties_broken_as(earlier, choice, scores, dim, self._tie_epsilon)
-        self._recording.choices.append(choice)
-        return scores.gather(dim, choice.indices), choice.indices.clone()  # the model may write to its own
+        schema = schema_of(operator)
+        if schema.name in RANKING_OPERATORS:
+            return self._ties.run(schema, operator, args, kwargs)
+        if schema.name in SERIAL_SUMS and self._jitter:
+            args = in_reverse_order(*args)
+        return super()._execute(operator, args, kwargs)
 
     def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:
         if not (storage and tensor.numel()):
@@ -215,8 +207,11 @@ class _Recorder(Sandbox):
                 for tensor in tensors_in((*args, *kwargs.values()))
                 if _is_plain(tensor) and (is_lookup or self._recorded(tensor) or is_rounded(tensor))
             }
-            # A module that works in place would drop the hook of a view.
-            if self._gradients and torch.is_grad_enabled() and (is_root or not getattr(module, "inplace", False)):
+            if self._gradients and not is_root and getattr(module, "inplace", False):
+                # It would drop the hook of a view. But it is its input's last user, and so makes that one's gradient.
+                for activation in noted.values():
+                    _credit_gradient(activation, name)
+            elif self._gradients and torch.is_grad_enabled():
                 args, kwargs, gradients = self._watch_inputs(name, args, kwargs, noted)
         self._calls.append((name, gradients))
         self._epsilon = 0.0
@@ -253,16 +248,13 @@ class _Recorder(Sandbox):
                 output = self._disturbed(output)
             elif self._jitter and type(output) is tuple:
                 output = tuple(self._disturbed(item) if isinstance(item, Tensor) else item for item in output)
-            for _, tensor in _named_leaves(output):
-                if not (isinstance(tensor, Tensor) and _is_plain(tensor)):
-                    continue
-                if not tensor.is_floating_point():  # such as indices, which count only if the model returns them
+            for tensor in filter(_is_plain, tensors_returned(output)):
+                if not epsilon_of("", tensor):  # such as indices, which count only if the model returns them
                     self._makers.setdefault(storage_of(tensor), name)
                     continue
                 activation = self._note(tensor, name, name, "output")
-                for gradient in activation.gradients:  # it is handed on, so the next caller's code makes its gradient
-                    if gradient.place[1] == "output" and self._calls:
-                        gradient.module = self._calls[-1][0]
+                if self._calls:  # it is handed on, so the next caller's code makes its gradient
+                    _credit_gradient(activation, self._calls[-1][0])
                 if tensor.requires_grad and self._calls and len(activation.places) == 1:
                     gradient = Gradient(self._calls[-1][0], (name, "output"), activation.sketch, is_leaf=False)
                     gradients.append(self._watch(tensor, gradient))
@@ -330,6 +322,12 @@ class _Recorder(Sandbox):
         return gradient
 
 
+def _credit_gradient(output: Activation, module: str) -> None:
+    for gradient in output.gradients:
+        if gradient.place[1] == "output":
+            gradient.module = module
+
+
 def _along_a_direction(tensor: Tensor, seed: int) -> Tensor:
     """A number whose gradient is a fixed random direction."""
     direction = torch.randn(tensor.numel(), generator=torch.Generator().manual_seed(seed), device="cpu")
@@ -342,24 +340,3 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _view_of(tensor: Tensor) -> object:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-
-
-def _as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:
-    if not isinstance(inputs, Mapping):
-        return inputs if isinstance(inputs, tuple) else (inputs,), {}
-    if len(inputs) == 1:  # a port may have another name for its only argument
-        try:
-            inspect.signature(model.forward).bind(**inputs)
-        except TypeError:
-            return tuple(inputs.values()), {}
-    return (), dict(inputs)
-
-
-def _named_leaves(output: object, name: str = "") -> Iterator[tuple[str, object]]:
-    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
-        output = {entry.name: getattr(output, entry.name) for entry in dataclasses.fields(output)}
-    if isinstance(output, Mapping | list | tuple):
-        for key, item in output.items() if isinstance(output, Mapping) else enumerate(output):
-            yield from _named_leaves(item, f"{name}.{key}" if name else str(key))
-    else:
-        yield name, output

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from toolkit._base.results import Result, TabularResult
-from toolkit._base.text import Table, printable
+from toolkit._base.text import Table, abridge, printable
 from toolkit._names.patterns import fold, is_index
 
 if TYPE_CHECKING:
@@ -113,6 +113,6 @@ def _folded(rows: tuple[OutputRow, ...]) -> list[list[str]]:
     lines = []
     for group in groups.values():
         worst = max(group, key=lambda row: row.error)
-        name = ", ".join(fold(row.module for row in group)) or "(model)"
+        name = abridge(fold(row.module for row in group), 1) or "(model)"
         lines.append([worst.status, name, worst.tensor, f"{worst.error:.1e}", f"{worst.rounding:.1e}"])
     return lines

@@ -7,7 +7,6 @@ and the two runs drift apart by as much as any two correct implementations would
 
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +14,13 @@ from torch import Tensor
 
 from toolkit.checks._outputs.sketch import HUGE
 
+# These add their terms one by one, where other kernels add them in pairs or in blocks.
+SERIAL_SUMS = {
+    f"aten.{name}{suffix}" for name in ("index_add", "scatter_add", "scatter_reduce") for suffix in ("", "_")
+}
+
 _NOISE_ELEMENTS = 2**18
 _TF32_EPSILON = 2.0**-10
-_MOST_EXPERTS, _SCORED_TOKENS = 1024, 64
-_TIE = 8  # in epsilons of the largest score: how far apart rounding can put two scores that are really equal
 
 
 class Jitter:
@@ -72,7 +74,7 @@ def epsilon_of(operator: str, result: Tensor) -> float:
             operator in ("aten.convolution", "aten._cudnn_rnn") and torch.backends.cudnn.allow_tf32
         ):
             return _TF32_EPSILON
-    return torch.finfo(result.dtype).eps if result.is_floating_point() else 0.0
+    return torch.finfo(result.dtype).eps if result.is_floating_point() or result.is_complex() else 0.0
 
 
 def loss_error(logits: Tensor, dim: int, epsilon: float) -> float:
@@ -86,39 +88,9 @@ def loss_error(logits: Tensor, dim: int, epsilon: float) -> float:
     return max(error / math.sqrt(largest.numel()), min(error, error**2))
 
 
-class Choice(NamedTuple):
-    """What one `topk` chose."""
-
-    indices: Tensor
-    scores: Tensor  # a row for each expert, with its scores for the first few tokens
-
-    @classmethod
-    def of(cls, scores: Tensor, chosen: Tensor, dim: int) -> "Choice":
-        table = torch.empty(0, device="cpu")
-        if scores.ndim and scores.numel() and scores.size(dim) <= _MOST_EXPERTS:
-            by_expert = scores.detach().movedim(dim, 0).reshape(scores.size(dim), -1)
-            table = by_expert[:, :_SCORED_TOKENS].to("cpu", torch.float32, copy=True)
-        return cls(chosen, table)
-
-    def indices_among(self, other: "Choice") -> Tensor:
-        """The same experts as `other` numbers them, which may be in another order."""
-        if self.scores.shape != other.scores.shape or not self.scores.numel():
-            return self.indices
-        distances = torch.cdist(self.scores, other.scores, compute_mode="donot_use_mm_for_euclid_dist")
-        least, nearest = distances.min(1)
-        is_reordered = len(nearest.unique()) == len(nearest) and least.sum() < distances.trace() / 4
-        return nearest.to(self.indices.device)[self.indices] if is_reordered else self.indices
-
-
-def with_ties_broken_as(earlier: Choice, choice: Choice, scores: Tensor, dim: int, epsilon: float) -> Choice:
-    """The `choice` of a `topk`, but that of an `earlier` run wherever it is a matter of rounding.
-
-    A token that goes to another expert comes out quite different, though neither model is wrong.
-    """
-    chosen = choice.indices
-    if earlier.indices.shape != chosen.shape or not chosen.numel() or earlier.indices.max() >= scores.shape[dim]:
-        return choice
-    before = earlier.indices_among(choice).to(chosen.device)
-    ours, theirs = (scores.gather(dim, indices).sort(dim).values for indices in (chosen, before))
-    is_tie = (ours - theirs).abs().amax(dim, True) <= _TIE * epsilon * ours.abs().amax(dim, True)
-    return choice._replace(indices=torch.where(is_tie, before, chosen))
+def in_reverse_order(total: Tensor, dim: int, index: Tensor, terms: Tensor, *rest: object) -> tuple[object, ...]:
+    """The arguments of one of the `SERIAL_SUMS`. Jitter of the terms hardly changes how so long a sum is rounded."""
+    if not index.ndim:
+        return total, dim, index, terms, *rest
+    along = dim if index.ndim > 1 else 0
+    return total, dim, index.flip(along), terms.narrow(dim, 0, index.size(along)).flip(dim), *rest

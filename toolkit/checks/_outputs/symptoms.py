@@ -44,11 +44,14 @@ def of_values(
         if has_same_values and (found := matched_features(first, second)) and relative_error(*found) < limit:
             yield "a permutation: the same features in another order"
         elif _have_equal_norms(first, second, rounding) and not np.allclose(first.squares, second.squares, rtol=0.05):
-            yield "a transposition or a permutation: the same values in other places"
+            yield "a transposition or a permutation, perhaps: the whole has the same norm, but its rows do not"
 
 
-def of_modules(first: Module, second: Module) -> Iterator[str]:
-    """What the two modules' own parameters and settings give away."""
+def of_modules(first: Module, second: Module, agreeing: list[tuple[Module, Module]]) -> Iterator[str]:
+    """What the two modules' own parameters and settings give away.
+
+    A switch is no cause if it differs between earlier, `agreeing` modules too. An epsilon may matter only here.
+    """
     theirs = dict(second.named_parameters(recurse=False))
     ours = dict(first.named_parameters(recurse=False))
     for name, weight in ours.items():
@@ -64,7 +67,9 @@ def of_modules(first: Module, second: Module) -> Iterator[str]:
         other = vars(second).get(name)
         is_setting = isinstance(value, float | int | str) and type(other) is type(value)
         if is_setting and value != other and name != "training" and not name.startswith("_"):
-            yield f"{name} is {value!r} in the first model and {other!r} in the second"
+            seen = [(vars(one).get(name), vars(two).get(name)) for one, two in agreeing if type(one) is type(first)]
+            if isinstance(value, float) or (value, other) not in seen:
+                yield f"{name} is {value!r} in the first model and {other!r} in the second"
 
 
 def _look_equal(first: Tensor | None, second: Tensor | None) -> bool:
