@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from torch import nn
+from torch import distributions, nn
 
 from tests.checks.outputs.test_compare_outputs import Function, HalvedGradient
 from tests.testing.test_settings import python
@@ -69,18 +69,84 @@ class Graph(nn.Linear):
         return graph.edges @ super().forward(graph.nodes)
 
 
-@dataclasses.dataclass
-class Batch:
-    nodes: torch.Tensor
-    edges: torch.Tensor
+BATCHES = [dataclasses.make_dataclass("Batch", ["nodes", "edges"], slots=slots) for slots in (False, True)]
 
 
-@pytest.mark.parametrize("kind", [Batch, types.SimpleNamespace])
+@pytest.mark.parametrize("kind", [*BATCHES, types.SimpleNamespace])
 @pytest.mark.parametrize("layout", [torch.Tensor.clone, torch.Tensor.to_sparse])
 def test_tensors_in_an_object_take_each_models_dtype(kind, layout):
     model, graph = Graph(8, 4), kind(nodes=torch.randn(10, 8), edges=layout(torch.eye(10)))
     assert compare_outputs(model, copy.deepcopy(model).double(), graph, gradients=True).same
     assert graph.nodes.dtype is graph.edges.dtype is torch.float32
+
+
+def test_complex_inputs_take_each_models_precision():
+    model, port = nn.Linear(4, 4, dtype=torch.cfloat), nn.Linear(4, 4, dtype=torch.cdouble)
+    port.load_state_dict(model.state_dict())
+    assert compare_outputs(model, port, torch.randn(8, 4, dtype=torch.cfloat)).same
+
+
+def test_unix_times_stay_in_float64():
+    def series(cast):
+        return nn.Sequential(Function(lambda times: cast(times).diff(dim=1).float()), head)
+
+    head, times = nn.Linear(1, 4), 1.7e9 + 10 * torch.rand(2, 20, 1, dtype=torch.float64).cumsum(1)
+    assert compare_outputs(series(torch.clone), series(lambda times: times - 1e9), times).same
+    assert compare_outputs(series(torch.clone), series(torch.Tensor.float), times).module == "0"
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "bilinear"}, {"mode": "bicubic"}, {"mode": "bicubic", "antialias": True}]
+)
+def test_a_resize_rounds_its_coordinates(settings):
+    def resized(**more):
+        return Function(lambda images: nn.functional.interpolate(images, (224, 224), **settings, **more))
+
+    model, images = nn.Sequential(resized(), nn.Conv2d(3, 4, 3)), torch.rand(1, 3, 300, 400)
+    assert compare_outputs(model, copy.deepcopy(model).double(), images).same
+    assert compare_outputs(model, nn.Sequential(resized(align_corners=True), model[1]), images).module == "0"
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lambda x: (distributions.Categorical(logits=x), x.new_ones(1)),
+        lambda x: distributions.Independent(distributions.Normal(x, x.exp()), 1),
+        lambda x: distributions.Normal(x, 0.5).rsample(),
+        lambda x: distributions.Normal(x, 0.5).sample(),
+    ],
+)
+def test_a_policy_that_returns_a_distribution_or_a_sample(policy):
+    model, states = nn.Sequential(nn.Linear(8, 4), Function(policy)), torch.randn(64, 8)
+    port = copy.deepcopy(model).double()
+    assert compare_outputs(model, port, states, gradients=True).same
+    port[0].bias.data[0] += 0.01
+    assert compare_outputs(model, port, states).module == "0"
+
+
+class Top1(nn.Module):
+    def __init__(self, choose):
+        super().__init__()
+        self.choose, self.router = choose, nn.Linear(32, 4)
+        self.experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+
+    def forward(self, x):
+        chosen, result = self.choose(self.router(x)), torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            result[chosen == number] = expert(x[chosen == number])
+        return result
+
+
+@pytest.mark.parametrize("choose", [lambda x: x.argmax(-1), lambda x: x.min(1, keepdim=True).indices.flatten()])
+def test_top_1_routing_in_bfloat16(choose):
+    model, tokens = nn.Sequential(Top1(choose), Top1(choose)), torch.randn(2000, 32)
+    port = copy.deepcopy(model).bfloat16()
+    assert not choose(model[0].router(tokens)).equal(choose(port[0].router(tokens.bfloat16())))
+    diff = compare_outputs(model, port, tokens, gradients=True)
+    assert diff.same
+    assert diff.outputs[0].error < 0.01
+    port[1].experts[2].weight.data *= 1.2
+    assert compare_outputs(model, port, tokens).module == "1.experts.2"
 
 
 def test_a_packed_sequence_is_one_argument():

@@ -10,6 +10,7 @@ list. So what a function refers to is copied only if the model, or a `functools`
 """
 
 import copy
+import dataclasses
 import functools
 import itertools
 import random
@@ -105,6 +106,11 @@ class Copier:
                 else object.__new__(type(value)),
             )
             self._copy_attributes(vars(value), copied, depth + (not is_config(value)))
+            return copied
+        if depth < _DEEPEST_OBJECT and dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):  # slots
+            copied = self._remember(value, copy.copy(value))
+            for field in dataclasses.fields(value):
+                object.__setattr__(copied, field.name, self._copy(getattr(value, field.name), depth + 1))
             return copied
         return value
 

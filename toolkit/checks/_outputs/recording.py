@@ -31,20 +31,24 @@ from toolkit._tracing.isolation.copies import Copier
 from toolkit._tracing.isolation.sandbox import Sandbox, storage_of
 from toolkit.checks._outputs.fused import lines_of
 from toolkit.checks._outputs.graph import Activation, Gradient, Recording
+from toolkit.checks._outputs.operators import ADJUSTED_OPERATORS, run_adjusted
 from toolkit.checks._outputs.rounding import (
-    SERIAL_SUMS,
     Jitter,
     epsilon_of,
-    in_reverse_order,
     is_rounded,
+    largest_error,
     loss_error,
     representable,
 )
 from toolkit.checks._outputs.sketch import sketch_of
-from toolkit.checks._outputs.structures import as_arguments, leading_weight, named_leaves, tensors_returned
+from toolkit.checks._outputs.structures import (
+    as_arguments,
+    dtype_and_device,
+    named_outputs,
+    needs_float64,
+    tensors_returned,
+)
 from toolkit.checks._outputs.ties import RANKING_OPERATORS, Ties
-
-_RELU_BACKWARD = torch.ops.aten.threshold_backward.default
 
 
 def record(model: Module, inputs: object, ties: Ties, roots: Mapping[str, float]) -> Recording:
@@ -64,10 +68,12 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
             activation.rounding = max(activation.rounding, activation.sketch.distance(twin.sketch))
             for gradient, other in zip(activation.gradients, twin.gradients, strict=False):
                 drift = gradient.sketch.distance(other.sketch) if gradient.sketch and other.sketch else 0
-                gradient.rounding = max(gradient.rounding, activation.rounding, drift)
+                gradient.rounding = max(gradient.rounding, drift)
                 gradient.jittered_lines = other.lines
         if not is_measured or activation.sketch.sample.size < 16:  # a few numbers, such as a loss, may agree by luck
             activation.rounding = max(activation.rounding, *(parent.rounding for parent in activation.parents), 0)
+        for gradient in activation.gradients:
+            gradient.rounding = max(gradient.rounding, activation.rounding)
 
 
 class _Recorder(Sandbox):
@@ -108,12 +114,14 @@ class _Recorder(Sandbox):
             args, kwargs = as_arguments(model, inputs)
             args, kwargs = Copier(functools.partial(self._fed, model))((args, kwargs))
             args, kwargs = self._enter(names[model], model, args, kwargs)
-            leaves = dict(named_leaves(self._leave(names[model], model, args, model(*args, **kwargs))))
+            leaves = dict(named_outputs(self._leave(names[model], model, args, model(*args, **kwargs))))
             outputs = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, Tensor) and _is_plain(leaf)}
             with modes_suspended():
                 for key, tensor in outputs.items():
                     maker = self._makers.get(storage_of(tensor), names[model])
                     output = self._recording.outputs[key] = self._note(tensor, maker, names[model], "output")
+                    # Jitter does not reach into what the model returns, unless that is a tensor or a tuple.
+                    output.rounding = max(output.rounding, largest_error(epsilon_of("", tensor)) / math.sqrt(3))
                     if tensor.numel() == 1 and output.rounding and (size := math.sqrt(output.sketch.squares.sum())):
                         output.rounding = max(output.rounding, self._recording.loss_error / size)
                 latest = frozenset([*self._recording.outputs.values(), *self._recording.activations[-3:]])
@@ -145,13 +153,12 @@ class _Recorder(Sandbox):
 
     def _fed(self, model: Module, tensor: Tensor) -> Tensor:
         """An input, on the model's device and in its dtype."""
-        like = leading_weight(model, default=tensor)
-        if not tensor.is_floating_point():
-            return tensor.to(like.device, copy=True)
-        if not storage_of(tensor):  # such as a sparse one
-            return tensor.detach().to(like.device, like.dtype, copy=True)
-        values = tensor.detach() if is_rounded(tensor) else representable(tensor.detach(), self._ties.epsilon)
-        fed = self._disturbed(values.to(like, copy=True))
+        dtype, device = dtype_and_device(model, tensor)
+        if not (tensor.is_floating_point() and storage_of(tensor)):  # a sparse tensor has no storage
+            return tensor.detach().to(device, dtype, copy=True)
+        is_exact = not is_rounded(tensor) and not needs_float64(tensor)
+        values = representable(tensor.detach(), self._ties.epsilon) if is_exact else tensor.detach()
+        fed = self._disturbed(values.to(device, dtype, copy=True))
         return fed.requires_grad_(self._gradients and is_rounded(fed)).clone()
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -168,9 +175,6 @@ class _Recorder(Sandbox):
         return stand_in.requires_grad_(self._gradients and isinstance(tensor, torch.nn.Parameter))
 
     def _execute(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
-        if operator is _RELU_BACKWARD and self._jitter:
-            # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
-            args = (*args[:2], args[2] + 2 * self._ties.epsilon * args[1].abs().mean().item())
         if operator is LOG_SOFTMAX and args[0].numel() and not self._jitter:
             self._recording.loss_error = max(
                 self._recording.loss_error, loss_error(args[0], args[1], self._ties.epsilon)
@@ -178,8 +182,9 @@ class _Recorder(Sandbox):
         schema = schema_of(operator)
         if schema.name in RANKING_OPERATORS:
             return self._ties.run(schema, operator, args, kwargs)
-        if schema.name in SERIAL_SUMS and self._jitter:
-            args = in_reverse_order(*args)
+        if schema.name in ADJUSTED_OPERATORS:
+            epsilon, has_jitter = self._ties.epsilon, self._jitter is not None
+            return run_adjusted(super()._execute, operator, args, kwargs, epsilon=epsilon, has_jitter=has_jitter)
         return super()._execute(operator, args, kwargs)
 
     def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:

@@ -14,11 +14,6 @@ from torch import Tensor
 
 from toolkit.checks._outputs.sketch import HUGE
 
-# These add their terms one by one, where other kernels add them in pairs or in blocks.
-SERIAL_SUMS = {
-    f"aten.{name}{suffix}" for name in ("index_add", "scatter_add", "scatter_reduce") for suffix in ("", "_")
-}
-
 _NOISE_ELEMENTS = 2**18
 _TF32_EPSILON = 2.0**-10
 
@@ -47,8 +42,12 @@ class Jitter:
             lowest = inexact.min().item()
         if lowest <= -HUGE:
             inexact = torch.nn.functional.threshold(inexact, lowest, 0)
-        # Kernels add up half-precision numbers in float32, and round once. In float32 itself, every addition rounds.
-        return torch.addcmul(tensor, inexact, noise, value=epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon)
+        return torch.addcmul(tensor, inexact, noise, value=largest_error(epsilon))
+
+
+def largest_error(epsilon: float) -> float:
+    """Of a module. Kernels add up half-precision numbers in float32, and round once. In float32, each sum rounds."""
+    return epsilon / 2 if epsilon > 1e-6 else 1.5 * epsilon
 
 
 def is_rounded(tensor: Tensor) -> bool:
@@ -86,11 +85,3 @@ def loss_error(logits: Tensor, dim: int, epsilon: float) -> float:
     largest = logits.detach().amax(dim).float().nan_to_num(0, 0, 0).abs()
     error = epsilon / 3 * largest.median().item()
     return max(error / math.sqrt(largest.numel()), min(error, error**2))
-
-
-def in_reverse_order(total: Tensor, dim: int, index: Tensor, terms: Tensor, *rest: object) -> tuple[object, ...]:
-    """The arguments of one of the `SERIAL_SUMS`. Jitter of the terms hardly changes how so long a sum is rounded."""
-    if not index.ndim:
-        return total, dim, index, terms, *rest
-    along = dim if index.ndim > 1 else 0
-    return total, dim, index.flip(along), terms.narrow(dim, 0, index.size(along)).flip(dim), *rest

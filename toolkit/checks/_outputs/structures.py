@@ -2,13 +2,16 @@
 
 import dataclasses
 import inspect
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.nn import Module
 
 from toolkit._backends.torch.dispatch import Args, Kwargs
+
+_PARTS_OF_DISTRIBUTIONS = ("base_dist", "transforms", "mixture_distribution", "component_distribution")
 
 
 def as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:
@@ -28,20 +31,41 @@ def _takes(model: Module, args: Args, kwargs: Mapping[str, object]) -> bool:
     return True
 
 
-def leading_weight(model: Module, *, default: Tensor) -> Tensor:
-    """One whose device and dtype the inputs should have."""
-    dtype = getattr(model, "dtype", None)  # diffusers can store most weights in another one than it computes in
-    declared = (weight for weight in model.parameters() if weight.dtype is dtype) if dtype else ()
-    weights = itertools.chain(declared, model.parameters(), model.buffers())
-    return next((weight for weight in weights if weight.is_floating_point() and weight.element_size() > 1), default)
+def dtype_and_device(model: Module, tensor: Tensor) -> tuple[torch.dtype, torch.device]:
+    """Those that this input should have."""
+    declared = getattr(model, "dtype", None)  # diffusers can store most weights in another one than it computes in
+    weights = _inexact(model.parameters()) or _inexact(model.buffers()) or [tensor]
+    like = min(weights, key=lambda weight: (weight.is_complex() != tensor.is_complex(), weight.dtype is not declared))
+    if tensor.is_floating_point() and not needs_float64(tensor):
+        return like.dtype.to_real(), like.device
+    is_cast = tensor.is_complex() and like.element_size() >= 4  # few operators take complex numbers in half precision
+    return like.dtype.to_complex() if is_cast else tensor.dtype, like.device
 
 
-def named_leaves(output: object, name: str = "") -> Iterator[tuple[str, object]]:
+def _inexact(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [each for each in weights if each.is_complex() or (each.is_floating_point() and each.element_size() > 1)]
+
+
+def needs_float64(tensor: Tensor) -> bool:
+    """Whether float32 would not even keep the whole part of its values, as with Unix times. A mask's are larger."""
+    is_dense = tensor.dtype is torch.float64 and tensor.layout is torch.strided
+    return is_dense and bool(((tensor.abs() > 2.0**24) & (tensor.abs() < 2.0**63)).any())
+
+
+def named_outputs(output: object, name: str = "") -> Iterator[tuple[str, object]]:
+    """What a model returns, with each distribution taken apart into its parameters."""
+    for key, leaf in _named_leaves(output, name):
+        names = [*leaf.arg_constraints, *_PARTS_OF_DISTRIBUTIONS] if isinstance(leaf, Distribution) else []
+        parts = {part: getattr(leaf, part) for part in names if hasattr(leaf, part)}
+        yield from named_outputs(parts, key) if parts else [(key, leaf)]
+
+
+def _named_leaves(output: object, name: str) -> Iterator[tuple[str, object]]:
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = {entry.name: getattr(output, entry.name) for entry in dataclasses.fields(output)}
     if isinstance(output, Mapping | list | tuple):
         for key, item in output.items() if isinstance(output, Mapping) else enumerate(output):
-            yield from named_leaves(item, f"{name}.{key}" if name else str(key))
+            yield from _named_leaves(item, f"{name}.{key}" if name else str(key))
     else:
         yield name, output
 
@@ -52,7 +76,7 @@ def tensors_returned(output: object) -> list[Tensor]:
         return [output]
     return [
         value
-        for _, leaf in named_leaves(output)
+        for _, leaf in _named_leaves(output, "")
         for value in ([leaf] if isinstance(leaf, Tensor) else getattr(leaf, "__dict__", {}).values())
         if isinstance(value, Tensor)
     ]

@@ -5,15 +5,15 @@ neither model is wrong. Left alone, that would be taken for a bug, or would pass
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from toolkit._backends.torch.dispatch import Args, Kwargs, Operator, Schema
+from toolkit._backends.torch.dispatch import Args, Kwargs, Operator, Schema, tensors_in
 
-RANKING_OPERATORS = {"aten.topk": 0, "aten.sort": 0, "torchvision.nms": 1}  # with the position of their scores
+_EXTREMES = {"aten.max", "aten.min", "aten.argmax", "aten.argmin"}
+RANKING_OPERATORS = {*_EXTREMES, "aten.topk", "aten.sort", "torchvision.nms"}
 
 _MOST_EXPERTS, _SCORED_TOKENS = 1024, 64
 _MOST_SORTED = 2**18  # scores that are kept of one call
@@ -21,7 +21,7 @@ _TIE = 8  # in epsilons of the largest score: how far apart rounding can put two
 
 
 class _Choice(NamedTuple):
-    """What one `topk` chose."""
+    """What one `topk`, `argmax` or the like chose."""
 
     indices: Tensor
     scores: Tensor  # a row for each expert, with its scores for the first few tokens
@@ -49,46 +49,49 @@ class Ties:
 
     def __init__(self, epsilon: float, earlier: "Ties | None" = None) -> None:
         self.epsilon = epsilon
-        self._choices: list[_Choice] = []
-        self._scores: dict[str, list[Tensor]] = defaultdict(list)  # by operator: those that each call went by
-        self._earlier_choices = iter(earlier._choices if earlier else ())
-        self._earlier_scores: dict[str, Iterator[Tensor]] = {
-            name: iter(earlier._scores[name] if earlier else ()) for name in RANKING_OPERATORS
-        }
+        # Calls are matched by their order among those of one operator, since one model may have a `max` more.
+        self.choices: dict[str, list[_Choice]] = defaultdict(list)
+        self.scores: dict[str, list[Tensor]] = defaultdict(list)  # those that each sort went by
+        self._earlier_choices = {name: iter(calls) for name, calls in earlier.choices.items()} if earlier else {}
+        self._earlier_scores = {name: iter(calls) for name, calls in earlier.scores.items()} if earlier else {}
 
     def run(self, schema: Schema, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         """Call one of the `RANKING_OPERATORS`."""
-        position = RANKING_OPERATORS[schema.name]
-        scores = args[position]
-        if schema.written or not (scores.is_floating_point() and scores.ndim and scores.numel()):
+        name, arguments = schema.name, dict(zip(schema.arguments, args, strict=False)) | kwargs
+        position = 1 if name == "torchvision.nms" else 0
+        scores, dim = args[position], arguments.get("dim", None if name in _EXTREMES else -1)
+        if schema.written or dim is None or not (scores.is_floating_point() and scores.ndim and scores.numel()):
             return operator(*args, **kwargs)
-        dim = (dict(zip(schema.arguments, args, strict=False)) | kwargs).get("dim", -1)
-        if schema.name == "aten.topk":
-            indices = self._choose(scores, dim, operator(*args, **kwargs)[1]).clone()  # the model may write to its own
-            return scores.gather(dim, indices), indices
-        ranked = self._scores_to_go_by(schema.name, scores, dim) if scores.numel() <= _MOST_SORTED else scores
+        if name in _EXTREMES or name == "aten.topk":
+            own = tensors_in([operator(*args, **kwargs)])[-1]
+            chosen = self._choose(name, scores, dim, own if own.ndim == scores.ndim else own.unsqueeze(dim))
+            indices = chosen.clone().view(own.shape)  # the model may write to its own
+            return indices if "arg" in name else (scores.gather(dim, chosen).view(own.shape), indices)
+        ranked = self._scores_to_go_by(name, scores, dim) if scores.numel() <= _MOST_SORTED else scores
         result = operator(*args[:position], ranked, *args[position + 1 :], **kwargs)
-        return (scores.gather(dim, result[1]), result[1]) if schema.name == "aten.sort" else result
+        return (scores.gather(dim, result[1]), result[1]) if name == "aten.sort" else result
 
-    def _choose(self, scores: Tensor, dim: int, chosen: Tensor) -> Tensor:
-        choice, earlier = _Choice.of(scores, chosen, dim), next(self._earlier_choices, None)
-        is_like_it = earlier and earlier.indices.shape == chosen.shape and chosen.numel()
-        if earlier and is_like_it and earlier.indices.max() < scores.shape[dim]:
+    def _choose(self, operator: str, scores: Tensor, dim: int, chosen: Tensor) -> Tensor:
+        choice, earlier = _Choice.of(scores, chosen, dim), next(self._earlier_choices.get(operator, iter(())), None)
+        is_other = earlier and earlier.indices.shape == chosen.shape and not chosen.equal(earlier.indices.to(chosen))
+        if earlier and is_other and earlier.indices.max() < scores.shape[dim]:
             before = earlier.indices_among(choice).to(chosen.device)
             ours, theirs = (scores.gather(dim, indices).sort(dim).values for indices in (chosen, before))
             choice = choice._replace(indices=torch.where(self._are_tied(ours, theirs, dim), before, chosen))
-        self._choices.append(choice)
+        self.choices[operator].append(choice)
         return choice.indices
 
     def _scores_to_go_by(self, operator: str, scores: Tensor, dim: int) -> Tensor:
         """The earlier call's, if their order fits these too."""
-        earlier = next(self._earlier_scores[operator], None)
+        earlier = next(self._earlier_scores.get(operator, iter(())), None)
         if earlier is not None and earlier.shape == scores.shape:
             earlier = earlier.to(scores)
             is_tie = self._are_tied(scores.sort(dim).values, scores.gather(dim, earlier.argsort(dim)), dim)
             scores = torch.where(is_tie, earlier, scores)
-        self._scores[operator].append(scores.detach().clone())
+        self.scores[operator].append(scores.detach().clone())
         return scores
 
     def _are_tied(self, ours: Tensor, theirs: Tensor, dim: int) -> Tensor:
-        return (ours - theirs).abs().amax(dim, True) <= _TIE * self.epsilon * ours.abs().amax(dim, True)
+        largest = ours.abs().amax(dim, True)
+        sizes = largest.clamp(min=largest.median())  # a logit that happens to be near 0 is no more exact than the rest
+        return (ours - theirs).abs().amax(dim, True) <= _TIE * self.epsilon * sizes
