@@ -241,7 +241,8 @@ def test_a_child_that_returns_no_floats_is_named(right, wrong):
 def test_what_was_let_pass_is_noted():
     layer = nn.Linear(32, 32)
     assert "[2, 12, 32] and [24, 32]" in compare_outputs(layer, Function(lambda y: y.flatten(0, 1), layer), X).notes[0]
-    assert "lower precision" in compare_outputs(layer, Function(lambda y: y.half().float(), layer), X).notes[0]
+    autocast = Function(torch.autocast("cpu", torch.bfloat16)(layer.forward))
+    assert "counts as rounding" in compare_outputs(layer, autocast, X).notes[0]
     assert not compare_outputs(layer, copy.deepcopy(layer).half(), X, gradients=True).notes
     layer.weight.register_hook(lambda gradient: 2 * gradient)
     assert "register_hook" in compare_outputs(layer, layer, X, gradients=True).notes[0]
@@ -300,7 +301,8 @@ LATE = (torch.arange(12) >= 5)[:, None]
         (lambda x: x.roll(3, -1), "the same features in another order"),
         (lambda x: x.transpose(1, 2).reshape(x.shape), "a transposition or a permutation"),
         (lambda x: x.transpose(1, 2), "a transposition: "),
-        (lambda x: x.transpose(0, 1), "a transposition or a permutation"),
+        (lambda x: x.transpose(0, 1), "a transposition: "),
+        (lambda x: x.log_softmax(-1), "a constant offset for each position"),
         (lambda x: x.view(12, 2, 32), "a wrong view or reshape"),
         (lambda x: x[..., :8], "the shapes are [2, 12, 32] and [2, 12, 8]"),
         (lambda x: x + LATE * x.sin(), "from position 5 on"),

@@ -37,6 +37,7 @@ FLOAT8_MATMUL = "aten._scaled_mm"
 TO_COPY = "aten._to_copy"  # what `to()` runs
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `item()` runs
 LOG_SOFTMAX = torch.ops.aten._log_softmax.default  # what `log_softmax` and `cross_entropy` come down to
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Where a schema misleads. The first brings in a new tensor that was made from Python's numbers.
 _IS_VIEW = {"aten.lift_fresh": False, "aten._unsafe_view": True, "aten.unsafe_split": True}
 

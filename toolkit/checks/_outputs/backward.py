@@ -7,11 +7,11 @@ import numpy as np
 from torch.nn import Module
 
 from toolkit.checks._outputs.fused import Keys, Overlap, overlaps
-from toolkit.checks._outputs.graph import Gradient, Recording
-from toolkit.checks._outputs.pairing import DIFFERS, Difference, Pair
+from toolkit.checks._outputs.graph import Activation, Gradient, Recording
+from toolkit.checks._outputs.pairing import AGREES, DIFFERS, Difference, Pair
 from toolkit.checks._outputs.sketch import Array, Sketch
 
-GRADIENT_DIFFERS = 8.0  # times the rounding. Hundreds are tested, some of them small.
+_GRADIENT_DIFFERS = 4.0  # times the rounding. Among the hundreds of a correct pair, the worst measures under 3.
 
 GradientPair = Difference[Gradient]
 
@@ -102,7 +102,24 @@ def _gradient_error(first: Sketch | None, second: Sketch | None) -> float:
     return float(lone is not None and lone.squares.any())
 
 
-def first_gradient_difference(pairs: list[GradientPair]) -> GradientPair | None:
-    """Only the gradients of parameters and inputs decide. The others show where the difference began."""
-    differing = [pair for pair in pairs if pair.ratio > GRADIENT_DIFFERS]
-    return differing[0] if any(pair.first.is_leaf for pair in differing) else None
+def differs(pair: GradientPair) -> bool:
+    """A gradient that should be zero, as a key bias's, is all rounding, and jitter shows only a part of that."""
+    return pair.ratio > (_GRADIENT_DIFFERS if pair.rounding < 0.1 else 2 * _GRADIENT_DIFFERS)
+
+
+def first_gradient_difference(pairs: list[GradientPair], activations: list[Activation]) -> GradientPair | None:
+    """Only the gradients of parameters and inputs decide. The others show where the difference began.
+
+    The search goes from those towards the outputs, and stops at each tensor whose whole gradient agrees. So it passes
+    over a gradient that the two models only split differently, as between an MoE's router and its experts.
+    """
+    homes = {gradient.of: one for one in activations for gradient in one.gradients}
+    homes |= {one.sketch: one for one in activations}
+    differing = list(filter(differs, pairs))
+    reached = {homes[pair.first.of] for pair in differing if pair.first.is_leaf}
+    agreeing = {pair.first.of for pair in pairs if pair.first.place[1] == "output" and pair.ratio <= AGREES}
+    passing: set[Activation] = set()
+    for one in activations:
+        if (one in reached or one.parents & passing) and one.sketch not in agreeing:
+            passing.add(one)
+    return next((pair for pair in differing if pair.first.is_leaf or homes[pair.first.of] in passing), None)

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from toolkit._names.patterns import is_index
 from toolkit.checks._outputs.graph import Activation, Place, Recording
-from toolkit.checks._outputs.pairing import DIFFERS, Pair, pair_of
+from toolkit.checks._outputs.pairing import AGREES, DIFFERS, Pair, pair_of
 
 # In multiples of the rounding.
-_AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, diluted by a residual
 _GROSS = 10 * DIFFERS
 _BEYOND_DOUBT = 300.0
 
@@ -22,7 +21,7 @@ def is_borderline(outputs: Iterable[Pair], culprit: Pair | None, *, has_same_ope
 
     It may be the coarser through its operators, or through its values, as with a large offset that later cancels out.
     """
-    if not _AGREES < max(pair.ratio for pair in outputs) < _BEYOND_DOUBT:
+    if not AGREES < max(pair.ratio for pair in outputs) < _BEYOND_DOUBT:
         return False
     if culprit is None:
         return not has_same_operators
@@ -45,7 +44,7 @@ def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) 
     while stack:
         for parent in stack.pop().parents - reached:
             reached.add(parent)
-            if parent not in pairs or pairs[parent].ratio > (_AGREES if is_faint else DIFFERS):
+            if parent not in pairs or pairs[parent].ratio > (AGREES if is_faint else DIFFERS):
                 stack.append(parent)
                 found += [pairs[parent]] if parent in pairs and pairs[parent].ratio > DIFFERS else []
     harmless = _cancelled_in_other_layers(reached, pairs) | _cancelled_on_the_way(reached, pairs)
@@ -78,7 +77,7 @@ def _cancelled_on_the_way(reached: set[Activation], pairs: Mapping[Activation, P
 
     # A tensor with no error at all, such as the zeros of a new adapter, may not depend on what it is made from.
     agreeing = [
-        one for one, pair in pairs.items() if 0 < pair.ratio <= _AGREES and all(map(surely_differs, one.parents))
+        one for one, pair in pairs.items() if 0 < pair.ratio <= AGREES and all(map(surely_differs, one.parents))
     ]
     stack, cancelled = list(agreeing), set(agreeing)
     while stack:

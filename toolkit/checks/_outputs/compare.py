@@ -69,6 +69,7 @@ def _checked_epsilon(model: Module, side: str) -> float:
 
     from toolkit._backends.loading import holds_weights_elsewhere
     from toolkit._base.imports import is_dtensor
+    from toolkit.checks._outputs.rounding import autocast_epsilon
 
     if not is_module(model):
         raise TypeError(f"{side} is a {type(model).__name__}; expected a torch module. Wrap a function in one")
@@ -78,5 +79,4 @@ def _checked_epsilon(model: Module, side: str) -> float:
             f"{side} has weights that are sharded, offloaded or on the meta device. Load it whole, in one process"
         )
     dtypes = {weight.dtype for weight in weights if weight.is_floating_point() and weight.element_size() > 1}
-    dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-    return max(torch.finfo(dtype).eps for dtype in dtypes or {torch.float32})
+    return max(autocast_epsilon(), *(torch.finfo(dtype).eps for dtype in dtypes or {torch.float32}))

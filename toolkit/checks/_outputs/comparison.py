@@ -1,5 +1,6 @@
 """The passes that a comparison takes, and its result."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -64,10 +65,10 @@ class Comparison:
             return replace(scaled, notes=(*scaled.notes, "some float16 gradients underflow unless the loss is scaled"))
         return min(diff, scaled, key=lambda each: sum(row.status != "same" for row in each.rows))
 
-    def _record(self, roots: Mapping[str, str], scale: float = 1) -> _Passes:
-        ours = record(self.first, self.inputs, Ties(self.epsilon), dict.fromkeys(roots, scale))
-        ties = Ties(self.epsilon, ours.ties)
-        theirs = record(self.second, self.inputs, ties, dict.fromkeys(roots.values(), scale))
+    def _record(self, roots: Mapping[str, str], scale: float = 1, *, aligns_axes: bool = True) -> _Passes:
+        blank = Recording(dict.fromkeys(roots, scale), Ties(self.epsilon), {} if aligns_axes else None)
+        ours = record(self.first, self.inputs, blank)
+        theirs = record(self.second, self.inputs, ours.followed(dict.fromkeys(roots.values(), scale)))
         for side, recording in {"first": ours, "second": theirs}.items():
             if not recording.outputs:
                 raise TypeError(
@@ -77,6 +78,8 @@ class Comparison:
         outputs = pair_outputs(ours, theirs)
         if all(pair.first.sketch.is_all_nan and pair.second.sketch.is_all_nan for pair in outputs.values()):
             raise ValueError("both models return nothing but NaN; toolkit.params.find_nonfinite shows where it is made")
+        if aligns_axes and any(pair.first.sketch.has_reordered_axes(pair.second.sketch) for pair in outputs.values()):
+            return self._record(roots, scale, aligns_axes=False)  # a transposition is then the bug, and must show
         return _Passes(ours, theirs, outputs)
 
     def _forward(self, passes: _Passes) -> tuple[OutputDiff, list[Pair]]:
@@ -84,7 +87,8 @@ class Comparison:
         in_order = sorted(pairs.values(), key=lambda pair: pair.first.index)
         rows = tuple(_row(pair, culprit) for pair in in_order)
         outputs = tuple(_row(pair, None, key or "result") for key, pair in passes.outputs.items())
-        remarks = (*notes.about_outputs(*passes), *notes.about_precision(passes.first, passes.second, self.epsilon))
+        precision = notes.about_precision(passes.first, passes.second, self.epsilon, self._coarsest_rounding(passes))
+        remarks = (*notes.about_outputs(*passes), *precision)
         if culprit is None:
             return OutputDiff(None, (), outputs, rows, remarks), in_order
         module, suspects = blame.module_of(culprit, pairs)
@@ -101,15 +105,16 @@ class Comparison:
     def _locate(self, passes: _Passes) -> tuple[dict[Activation, Pair], Pair | None]:
         """All the pairs, and the one to blame. The coarser model's rounding settles nearly every case."""
         ours, theirs, outputs = passes
-        is_alike = ours.operators == theirs.operators
+        is_alike, coarsest = ours.operators == theirs.operators, self._coarsest_rounding(passes)
         for recording, model in sorted([(ours, self.first), (theirs, self.second)], key=lambda side: -side[0].epsilon):
-            measure_rounding(recording, model, self.inputs, self.epsilon)
+            measure_rounding(recording, model, self.inputs, coarsest)
             inner = pair_activations(ours, theirs)
             pairs = inner | {pair.first: pair for pair in outputs.values()}
             culprit = blame.first_difference(outputs.values(), pairs)
             is_in_doubt = blame.is_borderline(outputs.values(), culprit, has_same_operators=is_alike)
             if ours.roots and not (is_in_doubt or culprit):
-                is_in_doubt = backward.first_gradient_difference(self._gradients(passes, pairs.values())) is not None
+                gradients = self._gradients(passes, pairs.values())
+                is_in_doubt = any(pair.first.is_leaf and backward.differs(pair) for pair in gradients)
             if not is_in_doubt:
                 break
         if culprit is None:
@@ -126,6 +131,15 @@ class Comparison:
             return pairs | {culprit.first: inner.get(culprit.first, culprit), earlier.first: earlier}, earlier
         return pairs, culprit
 
+    def _coarsest_rounding(self, passes: _Passes) -> float:
+        """A cast below the weights' precision, as of RoPE's frequencies, is a bug unless both models have one.
+
+        A model without parameters, such as a frozen graph, may be of any precision.
+        """
+        sides = (passes.first, self.first), (passes.second, self.second)
+        own = [each.declared_epsilon if list(model.parameters()) else each.epsilon for each, model in sides]
+        return max(self.epsilon, min(passes.first.epsilon, passes.second.epsilon), *own)
+
     def _symptoms(self, culprit: Pair, pairs: list[Pair]) -> Iterator[str]:
         one, other = culprit.first, culprit.second
         yield from symptoms.of_values(one.sketch, other.sketch, culprit.features, culprit.rounding, self.inputs)
@@ -135,7 +149,7 @@ class Comparison:
             yield from symptoms.of_modules(*self._modules_of(culprit), agreeing)
 
     def _modules_of(self, pair: Pair) -> tuple[Module, Module]:
-        return self.first.get_submodule(pair.first.module), self.second.get_submodule(pair.second.module)
+        return _module_in(self.first, pair.first.module), _module_in(self.second, pair.second.module)
 
     def _backward(self, passes: _Passes) -> OutputDiff:
         diff, pairs = self._forward(passes)
@@ -144,7 +158,7 @@ class Comparison:
                 diff, notes=(*diff.notes, "the gradients were not compared, since the forward passes differ")
             )
         gradients = self._gradients(passes, pairs)
-        wrong = backward.first_gradient_difference(gradients)
+        wrong = backward.first_gradient_difference(gradients, passes.first.activations)
         rows = (*diff.rows, *(_gradient_row(pair, wrong) for pair in gradients))
         remarks = (*diff.notes, *notes.about_gradients(passes.first, gradients))
         if any(map(has_gradient_hooks, [*self.first.parameters(), *self.second.parameters()])):
@@ -176,8 +190,13 @@ def _roots(passes: _Passes) -> list[dict[str, str]]:
     return list(filter(None, [larger, scalars]))
 
 
+def _module_in(model: Module, name: str) -> Module:
+    """TorchScript refuses `get_submodule`."""
+    return functools.reduce(getattr, filter(None, name.split(".")), model)
+
+
 def _sizes(model: Module, name: str) -> list[int]:
-    return sorted(parameter.numel() for parameter in model.get_submodule(name).parameters())
+    return sorted(parameter.numel() for parameter in _module_in(model, name).parameters())
 
 
 def _row(pair: Pair, culprit: Pair | None, tensor: str | None = None) -> OutputRow:
@@ -187,6 +206,6 @@ def _row(pair: Pair, culprit: Pair | None, tensor: str | None = None) -> OutputR
 
 
 def _gradient_row(pair: backward.GradientPair, culprit: backward.GradientPair | None) -> OutputRow:
-    status: Status = "first" if pair is culprit else "differs" if pair.ratio > backward.GRADIENT_DIFFERS else "same"
+    status: Status = "first" if pair is culprit else "differs" if backward.differs(pair) else "same"
     (module, label), (counterpart, _) = pair.first.place, pair.second.place
     return OutputRow(module, f"gradient of {label}", counterpart, pair.error, pair.rounding, status)

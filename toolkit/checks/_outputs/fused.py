@@ -6,7 +6,7 @@ with the line of the weight beside it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -52,21 +52,24 @@ def overlaps(
 ) -> Iterator[Overlap]:
     """Among the parameters of these names. A line that a model has twice is left out."""
     dtype = torch.float16 if epsilon == torch.finfo(torch.float16).eps else torch.bfloat16
-    ours, theirs = _places(first, names, dtype), _places(second, other_names, dtype)
+    weights, other_weights = dict(first.named_parameters()), dict(second.named_parameters())
+    ours, theirs = _places(weights, names, dtype), _places(other_weights, other_names, dtype)
     shared = defaultdict(list)
     for key, [(name, line), *others] in ours.items():
         if not others and len(theirs.get(key, ())) == 1:
             [(other_name, other_line)] = theirs[key]
             shared[name, other_name].append((line, other_line))
     for (name, other_name), found in shared.items():
-        shapes = first.get_parameter(name).shape, second.get_parameter(other_name).shape
+        shapes = weights[name].shape, other_weights[other_name].shape
         if len(found) >= _LEAST_FOUND * min(size for shape in shapes for size in shape[:2]):
             lines, other_lines = np.array(found).T
             yield Overlap(name, lines, other_name, other_lines)
 
 
-def _places(model: Module, names: Collection[str], dtype: torch.dtype) -> dict[int, list[tuple[str, int]]]:
-    parameters, places = dict(model.named_parameters()), defaultdict(list)
+def _places(
+    parameters: Mapping[str, Tensor], names: Collection[str], dtype: torch.dtype
+) -> dict[int, list[tuple[str, int]]]:
+    places = defaultdict(list)
     for name in names:
         parameter, weight = parameters[name], parameters.get("weight".join(name.rsplit("bias", 1)))
         if parameter.ndim > 1:

@@ -41,11 +41,17 @@ class Activation:
 class Recording:
     roots: Mapping[str, float]  # the outputs from which the backward pass starts, each with a loss scale
     ties: Ties
+    leading_axes: dict[frozenset[int], int] | None  # of two sizes, the one that all passes are to put in front
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
     parameters: dict[str, Gradient] = field(default_factory=dict)  # their gradients, by name
     skipped: list[str] = field(default_factory=list)  # the outputs that cannot be compared, with their types
     operators: int = 0  # a hash of all but the views, each with its precision and device
     epsilon: float = 0.0  # of its coarsest weight or operator
+    declared_epsilon: float = 0.0  # of float32, TF32 or autocast, whichever it used, and not of its own casts
     has_overflowed: bool = False  # whether some gradient is not finite
     loss_error: float = 0.0  # by how much the rounding of the logits may move a cross-entropy
+
+    def followed(self, roots: Mapping[str, float]) -> "Recording":
+        """An empty one, for a pass that is to be compared with this."""
+        return Recording(roots, Ties(self.ties.epsilon, self.ties), self.leading_axes)

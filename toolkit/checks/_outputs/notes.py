@@ -31,9 +31,15 @@ def about_outputs(ours: Recording, theirs: Recording, outputs: dict[str, Pair]) 
             yield f"the shapes of {key or 'the results'} are {shapes}; only the values were compared, in order"
 
 
-def about_precision(ours: Recording, theirs: Recording, epsilon: float) -> Iterator[str]:
+def about_precision(ours: Recording, theirs: Recording, epsilon: float, coarsest: float) -> Iterator[str]:
+    """`epsilon` is that of the weights, and `coarsest` the largest that counts as rounding."""
     for side, recording in {"first": ours, "second": theirs}.items():
-        if recording.epsilon > epsilon:
+        if recording.epsilon > coarsest:
+            yield (
+                f"the {side} model casts to a lower precision than the weights have, which counts as a difference. "
+                "If that is meant, compare under torch.autocast"
+            )
+        elif recording.epsilon > epsilon:
             yield f"part of the {side} model runs in a lower precision than the weights have, which counts as rounding"
 
 

@@ -37,7 +37,7 @@ def run_adjusted(
         return execute(operator, _in_reverse_order(*args), kwargs)
     # A ReLU within rounding of zero may be off in the other model, so here it passes no gradient.
     gradient, activation, threshold = args
-    return execute(operator, (gradient, activation, threshold + 2 * epsilon * activation.abs().mean().item()), kwargs)
+    return execute(operator, (gradient, activation, threshold + 6 * epsilon * activation.abs().mean().item()), kwargs)
 
 
 def _run_in(dtype: torch.dtype, execute: Execute, operator: Operator, args: Args, kwargs: Kwargs) -> object:

@@ -21,6 +21,7 @@ from toolkit.checks._outputs.graph import Activation, Gradient, Place, Recording
 from toolkit.checks._outputs.sketch import Array, matched_features, relative_error
 
 DIFFERS = 2.5  # times the rounding. Correct pairs measure between 0.4 and 1.
+AGREES = 1.5  # between this and `DIFFERS`, a difference may be on its way, diluted by a residual
 _MOST_FUSED = 16  # times as wide. A few features, such as LoRA's, correlate with some of very many by chance.
 _MOST_BETWEEN = 12  # activations that the second model may show, where the first shows none
 _CLOSE, _RELATED = 0.1, 0.5  # relative errors. Unrelated tensors are at 1.4.

@@ -18,9 +18,11 @@ from torch.nn import Module
 from toolkit._backends.torch.dispatch import (
     LOG_SOFTMAX,
     Args,
+    Function,
     Kwargs,
     Operator,
     Schema,
+    is_any_autocast_enabled,
     is_wrapper_subclass,
     modes_suspended,
     schema_of,
@@ -34,13 +36,14 @@ from toolkit.checks._outputs.graph import Activation, Gradient, Recording
 from toolkit.checks._outputs.operators import ADJUSTED_OPERATORS, run_adjusted
 from toolkit.checks._outputs.rounding import (
     Jitter,
+    autocast_epsilon,
     epsilon_of,
     is_rounded,
     largest_error,
     loss_error,
     representable,
 )
-from toolkit.checks._outputs.sketch import sketch_of
+from toolkit.checks._outputs.sketch import Sketch, sketch_of
 from toolkit.checks._outputs.structures import (
     as_arguments,
     dtype_and_device,
@@ -48,17 +51,17 @@ from toolkit.checks._outputs.structures import (
     needs_float64,
     tensors_returned,
 )
-from toolkit.checks._outputs.ties import RANKING_OPERATORS, Ties
+from toolkit.checks._outputs.ties import RANKING_OPERATORS
 
 
-def record(model: Module, inputs: object, ties: Ties, roots: Mapping[str, float]) -> Recording:
-    """With `roots`, a backward pass starts from the outputs of those names."""
-    return _Recorder(model, roots, ties, None).run_on(inputs)
+def record(model: Module, inputs: object, recording: Recording) -> Recording:
+    """Fill in an empty `recording`."""
+    return _Recorder(model, recording, None).run_on(inputs)
 
 
-def measure_rounding(recording: Recording, model: Module, inputs: object, epsilon: float) -> None:
+def measure_rounding(recording: Recording, model: Module, inputs: object, coarsest: float) -> None:
     """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
-    again = _Recorder(model, recording.roots, Ties(epsilon, recording.ties), Jitter()).run_on(inputs)
+    again = _Recorder(model, recording.followed(recording.roots), Jitter(coarsest)).run_on(inputs)
     recording.has_overflowed |= again.has_overflowed
     twins = {place: activation for activation in again.activations for place in activation.places}
     for activation in recording.activations:
@@ -77,10 +80,10 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, epsilo
 
 
 class _Recorder(Sandbox):
-    def __init__(self, model: Module, roots: Mapping[str, float], ties: Ties, jitter: Jitter | None) -> None:
+    def __init__(self, model: Module, recording: Recording, jitter: Jitter | None) -> None:
         super().__init__(lone_draw=None)
-        self._model, self._gradients, self._ties, self._jitter = model, bool(roots), ties, jitter
-        self._recording = Recording(roots, ties)
+        self._model, self._recording, self._jitter = model, recording, jitter
+        self._gradients, self._ties = bool(recording.roots), recording.ties
         self._origins: dict[int, frozenset[Activation]] = {}  # by storage: the activations that it was computed from
         self._seen: dict[int, dict[object, Activation]] = {}  # by storage: its views that are recorded and unchanged
         self._makers: dict[int, str] = {}  # by storage: the module that returned it, if that made no activation
@@ -174,6 +177,11 @@ class _Recorder(Sandbox):
             stand_in.data = self._jitter(tensor.detach(), epsilon_of("", tensor))
         return stand_in.requires_grad_(self._gradients and isinstance(tensor, torch.nn.Parameter))
 
+    def _call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        if is_any_autocast_enabled():  # which does not show by the time that an operator is dispatched
+            self._recording.declared_epsilon = max(self._recording.declared_epsilon, autocast_epsilon())
+        return super()._call(function, args, kwargs)
+
     def _execute(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         if operator is LOG_SOFTMAX and args[0].numel() and not self._jitter:
             self._recording.loss_error = max(
@@ -194,6 +202,8 @@ class _Recorder(Sandbox):
         self._makers.pop(storage, None)
         epsilon = epsilon_of(schema.name, tensor)
         self._epsilon = max(self._epsilon, epsilon)
+        if tensor.dtype is torch.float32:
+            self._recording.declared_epsilon = max(self._recording.declared_epsilon, epsilon)
         self._recording.operators = hash((self._recording.operators, schema.name, epsilon, tensor.is_cpu))
         if schema.name == "aten.empty":  # a kernel that we cannot see may fill it
             self._origins[storage] = frozenset(self._recording.activations[-3:])
@@ -260,6 +270,8 @@ class _Recorder(Sandbox):
                 activation = self._note(tensor, name, name, "output")
                 if self._calls:  # it is handed on, so the next caller's code makes its gradient
                     _credit_gradient(activation, self._calls[-1][0])
+                    for gradient in gradients if args and tensor is args[0] else ():  # as from a dropout that is off
+                        gradient.module = self._calls[-1][0]
                 if tensor.requires_grad and self._calls and len(activation.places) == 1:
                     gradient = Gradient(self._calls[-1][0], (name, "output"), activation.sketch, is_leaf=False)
                     gradients.append(self._watch(tensor, gradient))
@@ -280,17 +292,27 @@ class _Recorder(Sandbox):
     def _recorded(self, tensor: Tensor) -> Activation | None:
         return self._seen.get(storage_of(tensor), {}).get(_view_of(tensor))
 
+    def _sketch(self, tensor: Tensor) -> Sketch:
+        """One model may put the batch first and the other the sequence. Inside both, the order first seen is used."""
+        if tensor.ndim == 3 and self._calls and (leading := self._recording.leading_axes) is not None:
+            first, second, _ = tensor.shape
+            is_swapped = leading.setdefault(frozenset((first, second)), first) != first
+            tensor = tensor.transpose(0, 1) if is_swapped else tensor
+        return sketch_of(tensor, keeps_sample=not self._jitter)  # that pass only measures distances
+
     def _note(self, tensor: Tensor, maker: str, module: str, side: str) -> Activation:
         activation = self._recorded(tensor)
         if activation is None:
             key, activations = storage_of(tensor), self._recording.activations
             parents = self._origins.get(key, frozenset())
-            sketch = sketch_of(tensor, keeps_sample=not self._jitter)  # that pass only measures distances
+            sketch = self._sketch(tensor)
             activation = Activation(len(activations), maker, [], parents, sketch, epsilon_of("", tensor) / 3)
             activations.append(activation)
             self._seen.setdefault(key, {})[_view_of(tensor)] = activation
             is_slice = tensor.nbytes < tensor.untyped_storage().nbytes()  # which does not speak for the rest
             self._origins[key] = frozenset([activation, *(parents if is_slice else ())])
+        elif not self._calls and activation.sketch.shape != tensor.shape:  # the model returns it as it lies
+            activation.sketch = self._sketch(tensor)
         return self._placed(activation, maker, module, side)
 
     def _placed(self, activation: Activation, sender: str, module: str, side: str) -> Activation:
@@ -319,6 +341,7 @@ class _Recorder(Sandbox):
             if value is not None:
                 with modes_suspended():
                     dense = value.to_dense()
+                    dense = dense if dense.shape == gradient.of.shape else dense.transpose(0, 1)  # see `_sketch`
                     gradient.sketch, gradient.order = sketch_of(dense), next(self._arrivals)
                     gradient.lines = lines_of(dense) if is_parameter else None
                     self._recording.has_overflowed |= dense.dtype is torch.float16 and not dense.isfinite().all()

@@ -21,7 +21,8 @@ _TF32_EPSILON = 2.0**-10
 class Jitter:
     """Multiplies each element by a random number within about `epsilon` of 1. Masks and infinities stay exact."""
 
-    def __init__(self) -> None:
+    def __init__(self, coarsest: float) -> None:
+        self._coarsest = coarsest  # a larger epsilon is that of a cast, which is to show as a difference
         self._random = np.random.default_rng(0)
 
     @functools.cached_property
@@ -42,7 +43,9 @@ class Jitter:
             lowest = inexact.min().item()
         if lowest <= -HUGE:
             inexact = torch.nn.functional.threshold(inexact, lowest, 0)
-        return torch.addcmul(tensor, inexact, noise, value=largest_error(epsilon))
+        if tensor.dtype is torch.float16:  # its subnormal numbers, such as a layer scale of 1e-6, have fewer digits
+            inexact = inexact.sign() * inexact.abs().clamp(min=2 * torch.finfo(torch.float16).tiny)
+        return torch.addcmul(tensor, inexact, noise, value=largest_error(min(epsilon, self._coarsest)))
 
 
 def largest_error(epsilon: float) -> float:
@@ -74,6 +77,12 @@ def epsilon_of(operator: str, result: Tensor) -> float:
         ):
             return _TF32_EPSILON
     return torch.finfo(result.dtype).eps if result.is_floating_point() or result.is_complex() else 0.0
+
+
+def autocast_epsilon() -> float:
+    """0 outside autocast."""
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
+    return max((torch.finfo(torch.get_autocast_dtype(kind)).eps for kind in kinds), default=0)
 
 
 def loss_error(logits: Tensor, dim: int, epsilon: float) -> float:

@@ -47,6 +47,9 @@ class Sketch:
         sizes: Array = self.squares + np.sort(self.squares)[len(self.squares) // 2] + self.squares.mean() * 1e-6
         return 1 / sizes if sizes.all() else np.ones_like(sizes)
 
+    def has_reordered_axes(self, other: "Sketch") -> bool:
+        return self.shape != other.shape and sorted(self.shape) == sorted(other.shape)
+
     def row_errors(self, other: "Sketch") -> Array:
         """Each row's share of the squared distance."""
         errors: Array = np.square(self.projections - other.projections, dtype=float).mean(1) * self.weights

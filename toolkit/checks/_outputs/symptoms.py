@@ -18,11 +18,13 @@ def of_values(
     if first.is_finite != second.is_finite:
         yield f"NaN in the {'second' if first.is_finite else 'first'} model only"
         return
-    if features is None and first.distance(second) == math.inf:
+    is_misshapen = first.distance(second) == math.inf
+    is_transposed = first.has_reordered_axes(second) and _have_equal_norms(first, second, rounding)
+    if features is None and (is_misshapen or is_transposed):
         yield f"the shapes are {list(first.shape)} and {list(second.shape)}"
-        if first.layout == second.layout:
+        if is_misshapen and first.layout == second.layout:
             yield "the same values in the same order, as from a wrong view or reshape"
-        elif sorted(first.shape) == sorted(second.shape) and _have_equal_norms(first, second, rounding):
+        elif is_transposed:
             yield "a transposition: the same values, with the axes in another order"
         return
     while first.rest and second.rest and first.rest.distance(second.rest) == first.distance(second):
@@ -33,11 +35,14 @@ def of_values(
     factor = float(np.vdot(ours, theirs) / (np.vdot(ours, ours) or 1))
     if relative_error(ours, theirs - (factor - 1) * ours) < limit * min(1, abs(factor) or 1):
         digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
-        yield f"a constant factor: the second is {factor:.{digits}g} times the first"
+        yield f"{'a constant factor: ' * (ours.size > 2)}the second is {factor:.{digits}g} times the first"
         return
     if features is None and (where := _positions(first, second, rounding, inputs)):
         yield where
-    if len(ours) > 2 and relative_error(ours, theirs - (theirs - ours).mean(0)) < limit:
+    by_feature, by_row = (relative_error(ours, theirs - (theirs - ours).mean(axis, keepdims=True)) for axis in (0, 1))
+    if ours.shape[1] > 2 and by_row < min(limit, by_feature / 10):
+        yield "a constant offset for each position, as from a log_softmax or from taking off the mean"
+    elif len(ours) > 2 and by_feature < limit:
         yield "a constant offset for each feature, as from a missing or wrong bias"
     elif features is None and error > 0.1:
         has_same_values = relative_error(np.sort(ours), np.sort(theirs)) < limit
