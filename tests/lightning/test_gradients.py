@@ -99,6 +99,19 @@ def test_two_optimizers_whose_norms_differ_are_judged_apart():
     assert fit(parts, step, [torch.ones(2)] * 10, manual=True).global_step == 40
 
 
+def test_an_optimizer_whose_part_is_detached_is_named():
+    def step(module, batch):
+        for optimizer in module.optimizers():
+            module.zero_grad()
+            module.manual_backward(loss := module.network[1](module.network[0](batch).detach()).sum())
+            optimizer.step()
+        return loss
+
+    parts = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 1)])
+    with pytest.warns(TrainingWarning, match=r"one optimizer's part .* no gradient reaches network.0.bias"):
+        fit(parts, step, [torch.ones(2)] * 5, manual=True, patience=5)
+
+
 def test_an_optimizer_that_starts_late_gets_no_warning_and_each_logs_its_own_norm():
     def step(module, number):
         module.zero_grad()

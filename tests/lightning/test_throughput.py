@@ -23,7 +23,7 @@ from toolkit.lightning import ThroughputCallback
 LENGTHS = [9, 31, 4, 17, 20, 3, 12, 50]
 
 
-def fit(package, folder, network, loss_of, batches, weights_only=False, **settings):
+def fit(package, folder, network, loss_of, batches, weights_only=False, loading=0, **settings):
     """The rows with an MFU that reached a CSV logger, and the trainer."""
     lightning = importlib.import_module(package)
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
@@ -54,7 +54,12 @@ def fit(package, folder, network, loss_of, batches, weights_only=False, **settin
         lightning.callbacks.ModelCheckpoint(every_n_train_steps=2, save_weights_only=weights_only),
     ]
     trainer = lightning.Trainer(logger=logger, callbacks=callbacks, enable_model_summary=False, **settings)
-    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+
+    def load(batch):
+        clock.now += loading
+        return batch
+
+    loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=load)
     with mock.patch("toolkit.flops._window.time", clock):
         trainer.fit(Module(), loader, loader)
     if not trainer.is_global_zero:
@@ -121,6 +126,13 @@ def test_each_of_two_ranks_reports_its_own_device(tmp_path):
     for figures, length in zip(run_ranks(last_figures_under_ddp, tmp_path), LENGTHS[-2:], strict=True):
         assert figures["tokens_per_second"] == length
         assert figures["flops_per_second"] == pytest.approx(estimate_flops(TINY_LLAMA, length).total)
+
+
+@pytest.mark.parametrize("interval", [1, 2, 1.0])
+def test_loading_counts_after_validation_and_saving_too(interval, tmp_path):
+    batches, settings = [torch.ones(4, 2)] * 3, {"loading": 3, "val_check_interval": interval, "max_epochs": 3}
+    rows, _ = fit("pytorch_lightning", tmp_path, nn.Linear(2, 1), lambda net, x: net(x).sum(), batches, **settings)
+    assert column(rows, "tokens_per_second") == [4 / (3 + 1)] * 8
 
 
 def test_a_save_of_the_weights_alone_is_no_training_time(tmp_path):

@@ -75,6 +75,18 @@ def test_warm_up_and_the_end_of_a_schedule_are_healthy(dtype, by_hand):
     assert warnings_of(model, optimizer, steps=60, after_step=after_step) == []
 
 
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.bfloat16, 2e-5), (torch.bfloat16, 2e-3), (torch.float32, 2e-5)])
+def test_one_half_of_lora_may_be_stuck_while_the_other_moves(dtype, rate):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(llama(intermediate_size=32), peft.LoraConfig(target_modules=["up_proj"])).to(dtype)
+    halves = [weight for name, weight in model.named_parameters() if "lora_A" in name]
+    before = nn.utils.parameters_to_vector(halves).detach()
+    messages = warnings_of(model, torch.optim.AdamW(model.parameters(), rate))
+    is_stuck = (nn.utils.parameters_to_vector(halves) == before).float().mean() > 0.9
+    assert is_stuck == ((dtype, rate) == (torch.bfloat16, 2e-5))
+    assert ["rounded away" in message for message in messages] == [True] * is_stuck
+
+
 def test_master_weights_and_a_second_optimizer_are_healthy():
     model = llama().bfloat16()
     masters = [nn.Parameter(weight.detach().float()) for weight in model.model.parameters()]

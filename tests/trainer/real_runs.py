@@ -99,7 +99,7 @@ def dpo(folder, steps, **settings):
     )
 
 
-def grpo(folder, steps, **settings):
+def grpo(folder, steps, *, method="GRPO", **settings):
     import trl
 
     def reward(completions, **_):
@@ -107,9 +107,9 @@ def grpo(folder, steps, **settings):
 
     language_model().save_pretrained(folder / "start")  # trl loads its reference model from there
     settings |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
-    arguments = trl.GRPOConfig(str(folder), max_steps=steps, **SETTINGS | settings)
-    data = _texts("prompt")
-    return trl.GRPOTrainer(str(folder / "start"), reward, arguments, train_dataset=data, processing_class=_tokenizer())
+    arguments = getattr(trl, f"{method}Config")(str(folder), max_steps=steps, **SETTINGS | settings)
+    data, trainer = _texts("prompt"), getattr(trl, f"{method}Trainer")
+    return trainer(str(folder / "start"), reward, arguments, train_dataset=data, processing_class=_tokenizer())
 
 
 def trainer_of(folder, vision_model, steps):

@@ -148,13 +148,29 @@ def test_a_loop(make):
             meter.step()
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.1])
-def test_equal_rewards_get_one_warning(beta, tmp_path):
+@pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+def test_a_reward_that_comes_seldom_is_no_spike(method, tmp_path):
+    def reward(completions, trainer_state, **_):
+        return [float(index * (trainer_state.global_step in (10, 13, 14, 19))) for index in range(len(completions))]
+
+    pytest.importorskip("trl")
+    trainer = real_runs.grpo(tmp_path, 20, method=method, learning_rate=1e-5, logging_steps=1)
+    trainer.reward_funcs = [reward]
+    with torch.no_grad():  # so that the KL term has a gradient from the start
+        next(trainer.model.parameters()).mul_(1.001)
+    GradientCallback().attach(trainer)
+    trainer.train()
+    norms = sorted(entry["grad_norm"] for entry in loss_logs(trainer))
+    assert norms[-4] > 10 * norms[10] > 0
+
+
+@pytest.mark.parametrize(("method", "beta"), [("GRPO", 0.0), ("GRPO", 0.1), ("RLOO", 0.1)])
+def test_equal_rewards_get_one_warning(method, beta, tmp_path):
     def reward(completions, trainer_state, **_):
         return [float(index * (trainer_state.global_step < 2)) for index in range(len(completions))]
 
     pytest.importorskip("trl")
-    trainer = real_runs.grpo(tmp_path, 10, learning_rate=1e-3, logging_steps=3)
+    trainer = real_runs.grpo(tmp_path, 10, method=method, learning_rate=1e-3, logging_steps=3)
     trainer.reward_funcs, trainer.beta = [reward], beta
     GradientCallback(patience=5).attach(trainer)
     with pytest.warns(TrainingWarning, match="the same reward") as seen:

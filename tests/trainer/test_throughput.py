@@ -60,6 +60,20 @@ def test_loading_data_counts_as_training_time(train, clock):
     assert train(tiny_llama(), sequences([8] * 5), collate=slow)[0]["tokens_per_second"] == 8 / 4
 
 
+@pytest.mark.parametrize("pause", ["eval", "save"])
+@pytest.mark.parametrize("strategy", ["epoch", "steps"])
+def test_a_pause_changes_no_figure_of_a_slow_loader(train, clock, pause, strategy):
+    def slow(examples):
+        clock.now += 3
+        return pad(examples)
+
+    def rates(**settings):
+        logs = train(tiny_llama(), sequences([8] * 3), collate=slow, num_train_epochs=3, **settings)
+        return column(logs, "tokens_per_second"), column(logs, "waiting")
+
+    assert rates(**{f"{pause}_strategy": strategy, f"{pause}_steps": 2}) == rates()
+
+
 def test_checkpointing_raises_hfu_and_not_mfu(train):
     settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     (log,) = train(tiny_llama(), sequences([10, 23]), **settings)

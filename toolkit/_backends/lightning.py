@@ -1,4 +1,4 @@
-"""When Lightning logs, under which step, and when it has clipped.
+"""When Lightning logs, under which step, when it fetches a batch, and when it has clipped.
 
 Run on Lightning 2.6.
 """
@@ -21,6 +21,17 @@ def step_to_log(trainer: Trainer) -> int | None:
     """The step under which the loggers get the figures of this batch, or None. `LearningRateMonitor` asks so too."""
     is_due = trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
     return trainer.fit_loop.epoch_loop._batches_that_stepped if is_due else None
+
+
+def before_fetching(trainer: Trainer, function: Callable[[], None]) -> AbstractContextManager[None]:
+    """A block in which `function` is called before each training batch is taken from the loader."""
+    loop = trainer.fit_loop.epoch_loop
+    return patched(loop, "advance", functools.partial(_call_and_advance, function, loop.advance))
+
+
+def _call_and_advance(function: Callable[[], None], advance: Callable[..., None], *args: object) -> None:
+    function()
+    advance(*args)
 
 
 def after_clipping(trainer: Trainer, function: Callable[[Optimizer], None]) -> AbstractContextManager[None]:

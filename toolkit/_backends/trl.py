@@ -6,6 +6,7 @@ Run on trl 1.21.
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -72,5 +73,9 @@ def keep_inside(trainer: Trainer) -> None:
 
 def has_equal_rewards(trainer: Trainer | None, otherwise: bool) -> bool:
     """Whether each prompt's answers all got one reward in the last generation; `otherwise` once that is logged."""
-    shares = getattr(trainer, "_metrics", {}).get("train", {}).get("frac_reward_zero_std")
-    return bool(shares[-1] == 1) if shares else otherwise
+    metrics = getattr(trainer, "_metrics", {}).get("train", {})
+    if not (shares := metrics.get("frac_reward_zero_std")):
+        return otherwise
+    # RLOO takes that share after it has added the KL penalty. Each function's own spread is over all the prompts.
+    spreads = [values[-1] for name, values in metrics.items() if values and fnmatch.fnmatch(name, "rewards/*/std")]
+    return bool(shares[-1] == 1) or (bool(spreads) and all(spread < 1e-6 for spread in spreads))

@@ -72,16 +72,17 @@ def lost_share(steps: Iterable[tuple[Tensor, Tensor, Tensor]]) -> float:
     return sum(int(part.sum()) for part in stayed) / max(1, sum(map(len, stayed)))
 
 
-def updates_lost(share: float, dtype: str, rate: float | None) -> str | None:
-    """`share` is from `lost_share`, for weights of this dtype. Some updates are too small in any dtype."""
+def updates_lost(share: float, dtype: str, rate: float | None, names: Collection[str] = ()) -> str | None:
+    """`share` is from `lost_share`, for all weights of this dtype or those named. Some updates are too small in any."""
     is_16_bit = dtype in ("bfloat16", "float16")
     if share <= (0.5 if is_16_bit else 0.95):
         return None
     at_rate = "" if rate is None else f" at a learning rate of {rate:g}"
     fix = "Keep the trained weights in float32, and compute in 16 bits under autocast (bf16=True)."
+    which = f"in {abridge(fold(names), 2)}" if names else "that have a gradient"
     return (
-        f"A step{at_rate} leaves {share:.0%} of the {dtype} weights that have a gradient unchanged: their updates are "
-        f"rounded away, and the model will learn far less than it should. {fix if is_16_bit else 'Raise the rate.'}"
+        f"A step{at_rate} leaves {share:.0%} of the {dtype} weights {which} unchanged: their updates are rounded away, "
+        f"and the model will learn far less than it should. {fix if is_16_bit else 'Raise the rate.'}"
     )
 
 

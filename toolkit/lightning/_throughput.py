@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from toolkit._backends.lightning import step_to_log
+from toolkit._backends.lightning import before_fetching, step_to_log
 from toolkit._base.arguments import check_integer, check_number
 from toolkit._base.patches import patched
 from toolkit.flops import ThroughputMeter
@@ -56,6 +56,10 @@ class ThroughputCallback(WatchingCallback):
         # Lightning tells no callback of a save of the weights alone.
         save = functools.partial(self._save_in_a_pause, trainer.save_checkpoint)
         self._hooks.enter_context(patched(trainer, "save_checkpoint", save))
+        self._hooks.enter_context(before_fetching(trainer, self._pause.close))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pause.close()  # starting the loader's workers is training time
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._pause.close()

@@ -47,6 +47,7 @@ class GradientCallback(WatchingCallback):
         self._spike = check_factor("spike", spike)
         self._patience = check_integer("patience", patience)
         self._monitor: GradientMonitor | None = None  # during a run
+        self._are_rewards_equal = False
         self._equal_steps = 0
         self._patches = contextlib.ExitStack()
 
@@ -66,11 +67,10 @@ class GradientCallback(WatchingCallback):
     ) -> None:
         if self._monitor is None:  # the callback was added in the middle of the run
             self._monitor = self._new_monitor(kwargs)
-        norm = self._monitor.check(step=state.global_step + 1)
+        self._are_rewards_equal = has_equal_rewards(self._trainer, self._are_rewards_equal)
+        norm = self._monitor.check(step=state.global_step + 1, in_median=not self._are_rewards_equal)
         # Without a KL term the gradients are then zero, which the monitor reports itself.
-        self._equal_steps = (
-            self._equal_steps + 1 if norm and has_equal_rewards(self._trainer, self._equal_steps > 0) else 0
-        )
+        self._equal_steps = self._equal_steps + 1 if norm and self._are_rewards_equal else 0
         if self._equal_steps == self._patience:
             self._warn(state, _EQUAL_REWARDS.format(state.global_step + 1, self._patience))
 

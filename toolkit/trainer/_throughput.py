@@ -1,10 +1,14 @@
 """Throughput and utilisation in a Trainer's logs."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from toolkit._base.arguments import check_integer, check_number
+from toolkit._base.patches import patched
 from toolkit.flops import ThroughputMeter
 from toolkit.trainer._callback import WatchingCallback
 
@@ -32,6 +36,7 @@ class ThroughputCallback(WatchingCallback):
         self._window = check_integer("window", window)
         self._meter: ThroughputMeter | None = None
         self._has_paused = False
+        self._patches = contextlib.ExitStack()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -47,23 +52,29 @@ class ThroughputCallback(WatchingCallback):
         self._begin_run()
         model, ranks = kwargs["model"], _autotp_size(args)
         self._meter = ThroughputMeter.for_model(model, peak=self._peak, window=self._window, shared_by=ranks)
-
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if self._meter is not None and self._has_paused:
-            self._meter.discard()
-        self._has_paused = False
+        if self._trainer is not None:  # no event comes before a step's batches are fetched
+            fetch = functools.partial(self._fetch, self._trainer.get_batch_samples)
+            self._patches.enter_context(patched(self._trainer, "get_batch_samples", fetch))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._meter is not None:
             self._meter.step()
 
     def _note_pause(self, *args: object, **kwargs: object) -> None:
-        """The Trainer tells of these only afterwards, so their time is dropped when the next step begins."""
+        """The Trainer tells of these only afterwards, so their time is dropped when it turns to the data again."""
         self._has_paused = True
 
+    def _end_pause(self, *args: object, **kwargs: object) -> None:
+        if self._meter is not None and self._has_paused:
+            self._meter.discard()
+        self._has_paused = False
+
     on_evaluate = on_predict = on_save = _note_pause
+    on_epoch_begin = on_step_begin = _end_pause
+
+    def _fetch(self, fetch: Callable[..., object], *args: object, **kwargs: object) -> object:
+        self._end_pause()
+        return fetch(*args, **kwargs)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
@@ -75,6 +86,7 @@ class ThroughputCallback(WatchingCallback):
         self._add_to_log(figures, state, logs)
 
     def close(self) -> None:
+        self._patches.close()
         if self._meter is not None:
             self._meter.close()
         self._meter = self._trainer = None

@@ -35,14 +35,15 @@ class Spikes:
         self._unreported = 0
         self._has_overflowed = False
 
-    def add(self, norm: float, tensors: int) -> str | None:
+    def add(self, norm: float, tensors: int, in_median: bool = True) -> str | None:
         """Record a finite norm above zero, and describe it if it is a spike that is due for a warning."""
         median = statistics.median(self._norms) if len(self._norms) >= _LEAST_STEPS else None
         if median and tensors > self._most_tensors and norm > _RAISED * median:  # layers have been unfrozen
             self._norms.clear()
             median = None
         self._most_tensors = max(self._most_tensors, tensors)
-        self._norms.append(norm)
+        if in_median:
+            self._norms.append(norm)
         self._steps += 1
         if median is None:
             return None

@@ -83,6 +83,7 @@ class GradientMonitor:
         from toolkit.params._health.updates import Updates
 
         self._model = model
+        self._subject = "one optimizer's part of the model" if others else "the model"
         self._group = group
         self._step = 0
         self._dead_steps = 0
@@ -105,7 +106,12 @@ class GradientMonitor:
         self._groups: tuple[list[str], dict[str, list[int]]] = [], {}  # with the names that they were made of
 
     def check(
-        self, loss: Tensor | float | None = None, *, step: int | None = None, max_norm: float | None = None
+        self,
+        loss: Tensor | float | None = None,
+        *,
+        step: int | None = None,
+        max_norm: float | None = None,
+        in_median: bool = True,
     ) -> float:
         """Look at the gradients, once before each optimizer step, before or after clipping. A collective among ranks.
 
@@ -114,6 +120,8 @@ class GradientMonitor:
             step: The step's number, for the messages. By default, one more than the last, from 1.
             max_norm: Clip the model's gradients to this norm, in place of `clip_grad_norm_`. One read of the gradients
                 then serves both. With a loss scaler, it may come before or after `unscale_`.
+            in_median: Whether later spikes are measured against this step. Pass False if it has next to nothing to
+                learn from, as when all rewards are equal.
 
         Returns:
             The gradient norm before clipping, without the loss scale. Any edit that shrinks a gradient counts as
@@ -142,7 +150,7 @@ class GradientMonitor:
         losses = self._batches.losses() if loss is None else [loss if torch.is_tensor(loss) else torch.tensor(loss)]
         try:
             reading = self._reading = self._probe.read(losses, self._ranks())
-            self._judge(reading)
+            self._judge(reading, in_median)
         finally:
             self._batches.clear()
         if max_norm is not None and reading.norm > max_norm:
@@ -190,10 +198,9 @@ class GradientMonitor:
         self._batches.clear()
         if was_never_asked:
             passes = f"{self._probe.hooks.passes:,} backward passes"
-            names = _listed([entry.name for entry in self._probe.entries if entry.tensor.requires_grad])
             self._warn(
                 f"the monitor saw {passes} and no step, so it has checked nothing. Step the optimizer that holds "
-                f"{names}; in a loop of your own, call check() before each step"
+                f"{self._trainable_names()}; in a loop of your own, call check() before each step"
             )
 
     def __enter__(self) -> Self:
@@ -205,14 +212,16 @@ class GradientMonitor:
     def _ranks(self) -> ProcessGroup | None:
         return self._group or default_group()
 
-    def _judge(self, reading: Reading) -> None:
+    def _trainable_names(self) -> str:
+        return _listed([entry.name for entry in self._probe.entries if entry.tensor.requires_grad])
+
+    def _judge(self, reading: Reading, in_median: bool) -> None:
         """All ranks have the same reading, so they agree on each further collective."""
         if not (math.isfinite(reading.norm_after) or self._probe.skips_overflows):
             self._raise_if_non_finite(reading)
         if 0 < reading.norm_after < math.inf and not reading.overflows:
             self._dead_steps = 0
-            spike = self._spikes.add(reading.norm, reading.tensors) if 0 < reading.norm < math.inf else None
-            if spike is not None:
+            if 0 < reading.norm < math.inf and (spike := self._spikes.add(reading.norm, reading.tensors, in_median)):
                 self._warn(f"at step {self._step}, {spike}. {largest_shares(reading.names, reading.before.tolist())}")
             for warning in filter(None, self._judge_learning(reading)):
                 self._warn(f"at step {self._step}, {warning[0].lower()}{warning[1:].removesuffix('.')}")
@@ -224,10 +233,8 @@ class GradientMonitor:
         if reading.overflows and not self._probe.skips_overflows and self._spikes.add_overflow():
             self._warn(f"at step {self._step}, {_about_overflow(reading)}")
         if self._dead_steps == self._patience:
-            cause = self._cause_of_dead_step(reading)
-            self._warn(
-                f"at step {self._step}, the model has learnt nothing for {counted(self._patience, 'step')}: {cause}"
-            )
+            steps, cause = counted(self._patience, "step"), self._cause_of_dead_step(reading)
+            self._warn(f"at step {self._step}, {self._subject} has learnt nothing for {steps}: {cause}")
 
     def _judge_learning(self, reading: Reading) -> Iterator[str | None]:
         """In a step whose gradients are finite, and not all zero."""
@@ -297,7 +304,9 @@ class GradientMonitor:
 
     def _cause_of_dead_step(self, reading: Reading) -> str:
         if not reading.reached.any():
-            return "no parameter has a gradient. Check that some are trainable, and that the loss depends on them"
+            if not (names := self._trainable_names()):
+                return "no parameter has a gradient, since none is trainable"
+            return f"no gradient reaches {names}. Look for a detach() or a no_grad() between them and the loss"
         if self._probe.skips_overflows and not math.isfinite(reading.norm_after):
             fault = self._find_fault()
             sentences = [

@@ -6,10 +6,12 @@ That happens in one step out of several.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -26,6 +28,7 @@ from toolkit.params._health.samples import Sample, samples_of
 _FIRST_PERIOD, _PERIOD = 4, 20  # steps from one sample to the next, while a verdict is due and otherwise
 _SAMPLES_FOR_A_VERDICT = 3
 _STEPS_TO_MOVE = 8  # for a weight that the optimizer lacks. Another optimizer need not step every time.
+_STUCK, _LARGE_PART = 0.9, 0.25  # the share of a tensor's weights that stay, and that of all the weights
 _AS_GOOD_AS_ZERO = 1e-15  # times the highest rate. A schedule that ends in time does not stay down there.
 # Other optimizers may keep master weights or round stochastically, and then 16-bit weights seldom move in one step.
 _PLAIN_OPTIMIZERS = ("torch.optim.", "transformers.", "bitsandbytes.")
@@ -179,10 +182,19 @@ class Updates:
 
 
 def _about_rounding(steps: list[tuple[Sample, Tensor]], rates: Mapping[int, float]) -> str | None:
-    sizes = [sample.counts @ (step[2] != 0).numpy() for sample, step in steps]
-    share = float(np.average([lost_share([tuple(step)]) for _, step in steps], weights=sizes))
-    largest = steps[np.argmax(sizes)][0].entry.tensor
-    return updates_lost(share, dtype_name(largest.dtype), rates[id(largest)])
+    """Of the whole, or else of a large part. LoRA's B starts at zero and so always moves, while its A may be stuck."""
+    sizes = np.array([sample.counts @ (step[2] != 0).numpy() for sample, step in steps])
+    shares = np.array([lost_share([tuple(step)]) for _, step in steps])
+
+    def about(weights: NDArray[np.float64], names: Collection[str] = ()) -> str | None:
+        largest = steps[np.argmax(weights)][0].entry.tensor
+        share = float(np.average(shares, weights=weights))
+        return updates_lost(share, dtype_name(largest.dtype), rates[id(largest)], names)
+
+    is_stuck = shares > _STUCK
+    if (of_all := about(sizes)) or sizes @ is_stuck < _LARGE_PART * sizes.sum():
+        return of_all
+    return about(sizes * is_stuck, [sample.entry.name for sample, _ in itertools.compress(steps, is_stuck)])
 
 
 def _is_unchanged(sample: Sample) -> bool:
