@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.flops.counting import counted_by_torch, expected, flops, is_torch_untouched, text, training
 from tests.flops.random_configs import draw
 from tests.flops.reference import TINY_LLAMA, build
+from tests.support.models import tiny_llama
 from toolkit.errors import TrainingWarning
 from toolkit.flops import ThroughputMeter, estimate_flops, peak_flops, trace_flops
 from toolkit.flops._watching.peak import peak_of
@@ -525,3 +526,12 @@ def test_float32_on_cuda_is_measured_against_tf32_where_torch_uses_that(name, is
             assert peak_of({account: 1}) == pytest.approx(teraflops * 1e12)
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+def test_a_mask_that_is_passed_by_position():
+    model, ids = tiny_llama(), torch.ones(4, 16, dtype=torch.long)
+    with ThroughputMeter.for_model(model, peak=1e15) as meter:
+        for _ in range(3):
+            model(ids, (torch.arange(16) < 4).long().expand(4, 16)).logits.sum().backward()
+            rates = meter.step()
+    assert rates.real_tokens_per_second == pytest.approx(rates.tokens_per_second / 4)

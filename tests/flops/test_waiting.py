@@ -93,3 +93,15 @@ def test_a_model_that_is_compiled_from_outside(spend, backend):
             rates = meter.step()
     torch.compiler.reset()
     assert rates.waiting == pytest.approx(1 / 4)
+
+
+def test_augmenting_a_recorded_batch_is_no_wait(spend):
+    model = nn.Linear(4, 4)
+    with ThroughputMeter.for_model(model, peak=1e15) as meter:
+        for _ in range(12):
+            spend(1)
+            meter.record(batch := torch.ones(1, 4))
+            spend(9)
+            model(batch).sum().backward()
+            rates = meter.step()
+    assert rates.waiting == pytest.approx(0.1)

@@ -357,3 +357,31 @@ class TestSparseEmbeddings:
         ratio = float((history[2] - history[1]).norm() / history[1].norm())
         assert 1 / 1.5 < monitor.to_log()["update_ratio/N.weight"] / ratio < 1.5
         assert warnings_of(model, optimizer, loss=self.loss) == []
+
+
+@pytest.mark.parametrize("start", [5, 9, 50])
+def test_a_backbone_that_is_unfrozen_at_a_rate_that_bfloat16_rounds_away(start):
+    torch.manual_seed(0)
+    body, head = nn.Linear(32, 64).bfloat16().requires_grad_(False), nn.Linear(64, 2)
+    optimizer = torch.optim.AdamW([{"params": body.parameters(), "lr": 1e-6}, {"params": head.parameters()}])
+    (message,) = warnings_of(
+        nn.ModuleList([body, head]),
+        optimizer,
+        steps=120,
+        loss=lambda _: (head(body(torch.randn(8, 32).bfloat16()).float()) - torch.randn(8, 2)).square().mean(),
+        after_step=lambda step: body.requires_grad_(step >= start),
+    )
+    assert "bfloat16 weights that have a gradient" in message
+
+
+@pytest.mark.parametrize("last", [5, 50])
+def test_an_optimizer_that_is_no_longer_stepped(last):
+    model = llama()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def stop(step):
+        if step == last:
+            optimizer.step = lambda: None
+
+    (message,) = warnings_of(model, optimizer, steps=120, after_step=stop)
+    assert "Call optimizer.step()" in message

@@ -257,3 +257,20 @@ def test_compiled_clipping_stays_one_graph(from_step):
     found, expected = zip(*steps[bool(from_step) :], strict=True)
     assert found == pytest.approx(expected, rel=1e-5)
     assert len(graphs) == 1 + bool(from_step)
+
+
+@pytest.mark.parametrize("dead_steps", range(4))
+@pytest.mark.parametrize("assigns_gradients", [False, True])
+def test_clipping_after_the_check_is_not_taken_for_the_next_steps(dead_steps, assigns_gradients):
+    run = Run()
+    for step in range(10):
+        factor = (step >= dead_steps) * 0.7**step
+        if assigns_gradients:
+            for parameter in run.parameters:
+                parameter.grad = torch.ones_like(parameter) * factor
+        else:
+            run.backward(factor=factor)
+        assert run.monitor.check() == pytest.approx(true_norm(run.parameters), rel=1e-5)
+        clip(run.parameters)
+        run.optimizer.zero_grad()
+    run.monitor.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import Module
 from toolkit._backends.torch.autograd import running_node
 from toolkit._backends.torch.dispatch import Args, Kwargs
 from toolkit._backends.torch.hooks import add_hooks
+from toolkit._backends.wrappers import unwrapped
 from toolkit._costs.counter import MatmulCounter
 from toolkit._inventory.stacks import stacks_in, structure
 from toolkit._tracing.calls import Call, as_call
@@ -72,7 +74,7 @@ class Calls:
         self._hidden.keeps_calls = self._counter.has_compiled_training = True
         while link is not None:
             args, kwargs, link = link
-            self._counter.guarded(self._see, Call(args, kwargs), True, True)
+            self._counter.guarded(self._see, self._model, Call(args, kwargs), True)
 
     def _begin_stack(self, number: int, layer: Module, args: Args, kwargs: Kwargs) -> None:
         if not torch.compiler.is_compiling() and not self.pauses and running_node() is None:
@@ -89,7 +91,7 @@ class Calls:
                     self._compiled = (args, dict(kwargs), self._compiled)
         elif self._is_outermost(depth=1):
             self._on_begin()
-            self._counter.guarded(self._see, Call(args, kwargs), type(module) is type(self._model), is_training)
+            self._counter.guarded(self._see, module, Call(args, kwargs), is_training)
 
     def _end_call(self, is_root: bool, module: Module, args: Args, kwargs: Kwargs, output: object) -> None:
         if not torch.compiler.is_compiling() and self._is_outermost(depth=0):
@@ -102,15 +104,32 @@ class Calls:
         is_inside = len(self._counter.stack.calls) != depth or self._counter.is_compiled_training is not None
         return not (is_inside or self.pauses or running_node() is not None)
 
-    def _see(self, call: Call, is_model: bool, is_training: bool) -> None:
+    def _see(self, module: Module, call: Call, is_training: bool) -> None:
         """Count a call of the model, or of a child. DataParallel's replicas of the model count as the model."""
+        is_model = type(module) is type(self._model)
         batches = self.seen.of_model if is_model else self.seen.of_children
         text = text_of(call)
         if not is_training:
             batches.add_shapes(call, "without gradients", text)
         elif is_model or text is not None:
-            batches.add_batch(call)
+            batches.add_batch(call if text is None else _with_keywords(call, module))
         else:
             batches.add_shapes(call, "part", text)
         if is_model and is_training and self._hidden.keeps_calls:
             self._hidden.add(call, 0 if text is None else text.shape[1])
+
+
+def _with_keywords(call: Call, module: Module) -> Call:
+    """The same call with names for all arguments but the first, since a mask or labels may be passed by position."""
+    if len(call.args) < 2 or isinstance(inner := unwrapped(module), torch.jit.ScriptModule):
+        return call
+    names = _positional_names(type(inner).forward)[2:][: len(call.args) - 1]  # after `self` and the ids
+    if len(names) < len(call.args) - 1:
+        return call
+    return Call(call.args[:1], dict(zip(names, call.args[1:], strict=True)) | call.kwargs)
+
+
+@functools.lru_cache(64)
+def _positional_names(function: Callable[..., object]) -> tuple[str, ...]:
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)

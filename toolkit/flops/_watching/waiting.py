@@ -1,7 +1,8 @@
 """The share of a step in which the device has nothing to do, because the next batch has not come.
 
-A wait begins when a backward pass, an optimizer step or the whole step ends, and lasts until the next matmul, whichever
-model runs it. Both ends are events on the device, so a host that loads while the device is still busy does not count.
+A wait begins when a backward pass, an optimizer step or the whole step ends, and lasts until a batch is recorded or the
+next matmul runs, in whichever model. Both ends are events on the device, so a host that loads while the device is still
+busy does not count.
 
 Matmuls are seen only in the steps that are counted. If those show that each wait ends in a call of the watched model,
 as is usual, the other steps are timed too.

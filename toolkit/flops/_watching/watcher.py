@@ -91,6 +91,7 @@ class Watcher:
             self._step_began, self._first_node = time.perf_counter() - elapsed, next_node_number() - nodes
 
     def record(self, batch: object) -> None:
+        self.waiting.end_wait(by_matmul=False)
         self._counter.guarded(self.calls.record, batch)
 
     def discard(self) -> None:

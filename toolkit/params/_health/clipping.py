@@ -46,6 +46,7 @@ class SharingProbe(Probe):
         self._stage: Literal["trial", "sharing", "over"] = "trial"
         self._verdicts: list[bool] = []  # on each call of `clip_grad_norm_` in the trial's step
         self._reads = 0
+        self._checked: Marks | None = None  # the gradients at the last check, unless the read is shared
         self._compilations = 0  # in the process, as the last backward pass ended
         self._thread = threading.current_thread()
         self._order: list[int] = []  # the entries in the order of the clipping, if that takes all that have a gradient
@@ -54,6 +55,10 @@ class SharingProbe(Probe):
         super().__init__(model, scaler, optimizer, others)
         if not self.is_sharded:
             self._listen()
+
+    @property
+    def _is_listening(self) -> bool:
+        return any(reference() is self for reference in _listeners)
 
     def close(self) -> None:
         self._stage = "over"
@@ -64,6 +69,7 @@ class SharingProbe(Probe):
         reading = super().read(losses, group)
         has_passed, self._verdicts = set(self._verdicts) == {True}, []
         self._reads += 1
+        self._checked = Marks.of(self._gradients()) if self._is_listening and self._stage != "sharing" else None
         # A step proves nothing if it overflows, or if the sample of its gradients is zero, as in LoRA's first.
         is_conclusive = reading.is_healthy and (reading.is_quick or self._reads > _LONGEST_TRIAL)
         if self._stage == "sharing" and self._writes != self._harmless_writes:
@@ -81,7 +87,7 @@ class SharingProbe(Probe):
     def on_clip(self, clipped: list[Tensor], values: Tensor | None) -> None:
         """These gradients are about to be clipped. `values` are their norms, where those are known."""
         order, marks = self._order, self._marks_if_ours(clipped)
-        if marks is None:
+        if marks is None or marks == self._checked:  # clipping that follows a check says nothing of the next step
             return
         norms = None
         if values is not None and self._order:
@@ -131,6 +137,7 @@ class SharingProbe(Probe):
 
     def _on_backward_end(self) -> None:
         self._compilations = count_compilations()
+        self._verdicts = [verdict for verdict in self._verdicts if not verdict]  # only later clipping can be shared
         super()._on_backward_end()
 
     def _hook(self) -> None:

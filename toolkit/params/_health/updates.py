@@ -50,6 +50,7 @@ class Updates:
         self._is_telling = False  # whether they were taken at the full learning rate
         self._faults: list[str | None] = []  # of such samples
         self._untouched = 0  # samples in a row that their gradients did not change, though they should have
+        self._trainable = 0  # tensors, at the last sample
         self._highest_rate = 0.0
         self._steps_at_zero = 0
         self._outsiders: list[Sample] = []  # of weights that have a gradient, and that the optimizer lacks
@@ -94,9 +95,14 @@ class Updates:
     def _sample_if_due(
         self, entries: Sequence[Entry], reading: Reading, groups: _Groups, is_at_full_rate: bool
     ) -> None:
+        is_due = self._steps < _PERIOD or self._steps % _PERIOD == 2
+        if is_due:
+            earlier, self._trainable = self._trainable, sum(entry.tensor.requires_grad for entry in entries)
+            if self._trainable > earlier:
+                self._judge_again()
         is_open = len(self._faults) < _SAMPLES_FOR_A_VERDICT and not self.is_rate_zero
         self._is_telling = is_open and is_at_full_rate
-        if self._is_telling or self._steps < _PERIOD or self._steps % _PERIOD == 2:
+        if self._is_telling or is_due:
             self._samples = [
                 (group, sample)
                 for group, positions in groups(reading).items()
@@ -106,6 +112,11 @@ class Updates:
             ]
             if not (self._outsiders or self.is_rate_zero):
                 self._sample_outsiders(entries, is_at_full_rate)
+
+    def _judge_again(self) -> None:
+        """A run that began well may go wrong later, as when a backbone is unfrozen at a tiny rate."""
+        if not all(self._faults):
+            self._faults = []
 
     def _about_groups_at_zero(self, entries: Sequence[Entry]) -> str | None:
         at_zero = _ids_in(group for group in self._optimizer.param_groups if peak_rate(group) == 0)
@@ -155,7 +166,11 @@ class Updates:
         with np.errstate(all="ignore"):
             squares = np.bincount(owners, counts * (after - before) ** 2) / np.bincount(owners, counts * before**2)
         self.ratios |= zip(numbers, np.sqrt(squares).tolist(), strict=True)
-        return self._verdict(zip(samples, table.split(lengths, dim=1), strict=True)) if len(table) > 2 else None
+        if len(table) > 2:
+            return self._verdict(zip(samples, table.split(lengths, dim=1), strict=True))
+        if np.array_equal(before, after):
+            self._judge_again()
+        return None
 
     def _verdict(self, steps: Iterable[tuple[Sample, Tensor]]) -> str | None:
         """Each sample comes with three rows: its weights before and after the step, and its gradient."""
