@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers.models.bert.modeling_bert import BertAttention, BertConfig
 
 from tests.checks.outputs.test_compare_outputs import IDS, Function, HalvedGradient, X
 from tests.support.models import tiny_llama
@@ -133,3 +134,70 @@ def test_a_layer_scale_that_is_subnormal_in_float16():
 
     model = Scaled()
     assert compare_outputs(model, copy.deepcopy(model).half(), X, gradients=True).same
+
+
+class BertLike(nn.Module):
+    """Its projections are in two modules, and the second holds a norm too."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = BertAttention(BertConfig(hidden_size=32, num_attention_heads=4, attn_implementation="sdpa"))
+
+    def forward(self, x):
+        return self.attention(x)[0]
+
+
+class FusedBert(nn.Module):
+    def __init__(self, bert, *, norm_first=False):
+        super().__init__()
+        self.fused, self.norm = nn.MultiheadAttention(32, 4, batch_first=True), nn.LayerNorm(32, 1e-12)
+        self.norm_first = norm_first
+        parts = bert.self.query, bert.self.key, bert.self.value
+        self.fused.in_proj_weight.data = torch.cat([part.weight.data for part in parts])
+        self.fused.in_proj_bias.data = torch.cat([part.bias.data for part in parts])
+        self.fused.out_proj.load_state_dict(bert.output.dense.state_dict())
+
+    def forward(self, x):
+        y = self.norm(x) if self.norm_first else x
+        y = x + self.fused(y, y, y, need_weights=False)[0]
+        return y if self.norm_first else self.norm(y)
+
+
+@pytest.mark.parametrize("bug", ["transposed", "no bias", "sequence first", "norm first"])
+def test_a_correct_query_is_not_blamed_for_a_fused_attention(bug):
+    model = BertLike()
+    assert compare_outputs(model, FusedBert(model.attention), X).same
+    port = FusedBert(model.attention, norm_first=bug == "norm first")
+    port.fused.batch_first = bug != "sequence first"
+    if bug == "transposed":
+        port.fused.out_proj.weight.data = port.fused.out_proj.weight.data.T.contiguous()
+    if bug == "no bias":
+        port.fused.out_proj.bias.data.zero_()
+    assert compare_outputs(model, port, X).module == "attention"
+
+
+def test_a_wrapper_that_changes_the_logits():
+    model = tiny_llama()
+    plain, changed = (Function(lambda ids: model(ids).logits), Function(lambda ids: model(ids).logits.log_softmax(-1)))
+    plain.model = changed.model = model
+    assert compare_outputs(plain, changed, IDS).module == ""
+
+
+def test_chaos_at_padded_positions_hides_no_bug():
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x, attention_mask):
+            y = self.first(x)
+            return self.second(torch.where(attention_mask[..., None].bool(), y, (999 * y).sin()))
+
+    model = Padded()
+    inputs = {"x": torch.randn(2, 12, 32), "attention_mask": torch.arange(12) >= torch.tensor([[0], [6]])}
+    port = copy.deepcopy(model).bfloat16()
+    diff = compare_outputs(model, port, inputs)
+    assert diff.same
+    assert diff.notes[-1].startswith("padded positions were left out")
+    port.second.weight.data.mul_(1.2)
+    assert compare_outputs(model, port, inputs).module == "second"

@@ -35,6 +35,7 @@ RECURRENT_LAYERS = ("aten._cudnn_rnn", "aten.miopen_rnn", "aten.mkldnn_rnn_layer
 INT8_MATMUL = "aten._int_mm"
 FLOAT8_MATMUL = "aten._scaled_mm"
 TO_COPY = "aten._to_copy"  # what `to()` runs
+EQUAL = torch.ops.aten.equal.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `item()` runs
 LOG_SOFTMAX = torch.ops.aten._log_softmax.default  # what `log_softmax` and `cross_entropy` come down to
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -283,6 +283,7 @@ def _copy_script(module: torch.jit.ScriptModule) -> Module:
     """TorchScript keeps its state in C++, so its weights really are copied."""
     with torch.no_grad():  # or the copies would pass their gradients on to the originals
         copied = copy.deepcopy(module)
-    for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
-        parameter.requires_grad_(original.requires_grad)
+    trainable = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
+    for name, parameter in copied.named_parameters():  # the copy of a frozen script may list more
+        parameter.requires_grad_(name in trainable)
     return copied

@@ -29,6 +29,8 @@ from torch.autograd.graph import get_gradient_edge
 from toolkit._backends.torch.autograd import leaf_of, nodes_behind
 from toolkit._backends.torch.compiler import load_compiler
 from toolkit._backends.torch.dispatch import (
+    EQUAL,
+    READ_SCALAR,
     Args,
     DispatchMode,
     Function,
@@ -116,6 +118,9 @@ class Sandbox(DispatchMode):
     def dispatch(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         if self._is_cancelled:
             raise KeyboardInterrupt
+        if (operator is EQUAL or operator is READ_SCALAR) and len(tensors_in(args)) < len(args):
+            # TorchScript compares and reads its constants. They reach a mode as plain numbers, which these refuse.
+            return bool(args[0] == args[1]) if operator is EQUAL else args[0]
         if self.randomness.is_fixed(operator, args):
             operator = torch.ops.aten.ones.default if self.randomness.lone_draw else torch.ops.aten.zeros.default
         return self._dispatch(operator, args, kwargs)

@@ -14,6 +14,7 @@ _GROSS = 10 * DIFFERS
 _BEYOND_DOUBT = 300.0
 
 _OTHER_VALUES = 0.5  # a relative error
+_MOST_FUSED = 16  # activations of the first model, where the second has one
 
 
 def is_borderline(outputs: Iterable[Pair], culprit: Pair | None, *, has_same_operators: bool) -> bool:
@@ -26,6 +27,12 @@ def is_borderline(outputs: Iterable[Pair], culprit: Pair | None, *, has_same_ope
     if culprit is None:
         return not has_same_operators
     return culprit.error > _OTHER_VALUES or not (has_same_operators or culprit.ratio > _BEYOND_DOUBT)
+
+
+def may_be_chance(outputs: Iterable[Pair]) -> bool:
+    """Whether only a few numbers differ, and barely, such as a reranker's score. Jitter may have left them by luck."""
+    differing = [pair for pair in outputs if pair.ratio > DIFFERS]
+    return bool(differing) and all(pair.first.sketch.is_tiny and pair.ratio < 2 * DIFFERS for pair in differing)
 
 
 def first_difference(outputs: Iterable[Pair], pairs: Mapping[Activation, Pair]) -> Pair | None:
@@ -94,33 +101,39 @@ def module_of(culprit: Pair, pairs: Mapping[Activation, Pair]) -> tuple[str, lis
 
     A tensor without a counterpart may be wrong already. So the name covers all the way back to tensors that have one.
     """
-    unknown, stack = {culprit.first}, [culprit.first]
-    while stack:
-        parents = {one for one in stack.pop().parents if one not in pairs and one.parents} - unknown
-        unknown |= parents
-        stack += parents
+    unknown = _made_since(culprit.first, pairs.__contains__)
     names = list(dict.fromkeys(one.module for one in sorted(unknown, key=lambda one: one.index)))
     around = ".".join(os.path.commonprefix([name.split(".") for name in names]))  # noqa: RUF071 (these are no paths)
     return around, [] if around == culprit.first.module else list(filter(None, names))
 
 
-def enclosing(culprit: Pair, first: Recording, surplus: Callable[[str], int]) -> Pair | None:
-    """The module around the culprit's, if the second model's module stands for all of that, as a fused attention does.
+def end_of_fused(
+    culprit: Pair, first: Recording, pairs: Mapping[Activation, Pair], weights: Callable[[str], int], fused: int
+) -> tuple[Pair, set[Activation]] | None:
+    """The true counterpart, and those on the way to it, if the second model does the work of several modules in one.
 
-    `surplus` is how many more weights a module of the first model has than that module of the second.
+    A fused attention's output has the input and the shape of a query, and so may have been paired with that. Its equal
+    is the tensor that takes as many weights to compute: `fused`, where `weights` gives those of a module of the first.
     """
-    name = culprit.first.module
     is_output = culprit.second.places[0][1] == "output"
-    if not is_output or culprit.features is not None or culprit.error < _OTHER_VALUES or surplus(name) >= 0:
+    if not is_output or culprit.features is not None or weights(culprit.first.module) >= fused:
         return None
-    while name and surplus(name) < 0:
-        name = name.rpartition(".")[0]
-    for one in first.activations[culprit.first.index :] if name and not surplus(name) else ():
-        for index, place in enumerate(one.places):
-            if place[:2] == (name, "output"):
-                pair = _at(one, index, culprit.second)
-                return pair if DIFFERS < pair.ratio < math.inf else None
+    for one in first.activations[culprit.first.index :][: _MOST_FUSED if culprit.error > _OTHER_VALUES else 1]:
+        between = _made_since(one, lambda parent: parent in pairs and pairs[parent].ratio <= DIFFERS)
+        if culprit.first in between and sum(map(weights, {each.module for each in between})) == fused:
+            pair = pair_of(one, culprit.second)
+            return (pair, between) if DIFFERS < pair.ratio < math.inf else None
     return None
+
+
+def _made_since(last: Activation, is_known: Callable[[Activation], bool]) -> set[Activation]:
+    """`last` and what it was computed from, back to the tensors that are known or are the model's inputs."""
+    found, stack = {last}, [last]
+    while stack:
+        parents = {one for one in stack.pop().parents if one.parents and not is_known(one)} - found
+        found |= parents
+        stack += parents
+    return found
 
 
 def changed_in_passing(

@@ -41,13 +41,22 @@ def compare_outputs(first: Module, second: Module, inputs: object, *, gradients:
         ValueError: Both models return nothing but NaN, or one is a peft model that holds the other.
         UnsupportedModelError: A model's weights are sharded, offloaded or on the meta device.
     """
+    import numpy as np
+
     from toolkit.checks._outputs.comparison import Comparison
     from toolkit.checks._outputs.notes import blind_spot
+    from toolkit.checks._outputs.structures import padding_in
 
     epsilon = max(_checked_epsilon(first, "first"), _checked_epsilon(second, "second"))
     _check_not_merged_in_place(first, second)
     comparison = Comparison(first, second, inputs, epsilon)
-    diff = comparison.with_gradients() if gradients else comparison.forward_only()
+    compare = Comparison.with_gradients if gradients else Comparison.forward_only
+    with np.errstate(invalid="ignore"):  # gradients may overflow in both models
+        diff = compare(comparison)
+        if diff.same and blind_spot(diff.rows) and (is_padding := padding_in(inputs)) is not None:
+            diff = compare(dataclasses.replace(comparison, is_padding=is_padding))
+            note = "padded positions were left out, since rounding moved the results too far with them"
+            diff = dataclasses.replace(diff, notes=(*diff.notes, note))
     if diff.same and (reason := blind_spot(diff.rows)):
         warn_at_caller(f"no difference was found, but the comparison is inconclusive: {reason}")
         return dataclasses.replace(diff, notes=(*diff.notes, reason))

@@ -17,6 +17,8 @@ from toolkit.checks._outputs.graph import Activation, Recording
 from toolkit.checks._outputs.pairing import DIFFERS, Pair, by_place, pair_activations, pair_outputs
 from toolkit.checks._outputs.recording import measure_rounding, record
 from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
+from toolkit.checks._outputs.rounding import Jitter
+from toolkit.checks._outputs.structures import module_in
 from toolkit.checks._outputs.ties import Ties
 
 _LOSS_SCALE = 4096.0
@@ -34,6 +36,7 @@ class Comparison:
     second: Module
     inputs: object
     epsilon: float  # of the coarsest weights in either
+    is_padding: torch.Tensor | None = None  # the positions to leave out
 
     def forward_only(self) -> OutputDiff:
         return self._forward(self._record({}))[0]
@@ -66,7 +69,7 @@ class Comparison:
         return min(diff, scaled, key=lambda each: sum(row.status != "same" for row in each.rows))
 
     def _record(self, roots: Mapping[str, str], scale: float = 1, *, aligns_axes: bool = True) -> _Passes:
-        blank = Recording(dict.fromkeys(roots, scale), Ties(self.epsilon), {} if aligns_axes else None)
+        blank = Recording(dict.fromkeys(roots, scale), Ties(self.epsilon), {} if aligns_axes else None, self.is_padding)
         ours = record(self.first, self.inputs, blank)
         theirs = record(self.second, self.inputs, ours.followed(dict.fromkeys(roots.values(), scale)))
         for side, recording in {"first": ours, "second": theirs}.items():
@@ -106,8 +109,11 @@ class Comparison:
         """All the pairs, and the one to blame. The coarser model's rounding settles nearly every case."""
         ours, theirs, outputs = passes
         is_alike, coarsest = ours.operators == theirs.operators, self._coarsest_rounding(passes)
-        for recording, model in sorted([(ours, self.first), (theirs, self.second)], key=lambda side: -side[0].epsilon):
-            measure_rounding(recording, model, self.inputs, coarsest)
+        coarser, finer = sorted([(ours, self.first), (theirs, self.second)], key=lambda side: -side[0].epsilon)
+        for (recording, model), seed in (coarser, 0), (finer, 0), (coarser, 1):
+            if seed and not blame.may_be_chance(outputs.values()):
+                break
+            measure_rounding(recording, model, self.inputs, Jitter(coarsest, seed))
             inner = pair_activations(ours, theirs)
             pairs = inner | {pair.first: pair for pair in outputs.values()}
             culprit = blame.first_difference(outputs.values(), pairs)
@@ -115,16 +121,14 @@ class Comparison:
             if ours.roots and not (is_in_doubt or culprit):
                 gradients = self._gradients(passes, pairs.values())
                 is_in_doubt = any(pair.first.is_leaf and backward.differs(pair) for pair in gradients)
-            if not is_in_doubt:
+            if not (is_in_doubt or blame.may_be_chance(outputs.values())):
                 break
         if culprit is None:
             return pairs, None
         sizes = _sizes(self.second, culprit.second.module)
-        if whole := blame.enclosing(culprit, ours, lambda name: sum(_sizes(self.first, name)) - sum(sizes)):
-            others = {
-                one: pair for one, pair in pairs.items() if one.index not in (culprit.first.index, whole.first.index)
-            }
-            return others | {whole.first: whole}, whole
+        if fused := blame.end_of_fused(culprit, ours, pairs, functools.partial(_own_weights, self.first), sum(sizes)):
+            whole, between = fused
+            return {one: pair for one, pair in pairs.items() if one not in between} | {whole.first: whole}, whole
         are_alike = _sizes(self.first, culprit.first.module) == sizes
         changed = blame.changed_in_passing(culprit, inner, by_place(ours, theirs))
         if earlier := changed or blame.inherited(culprit, inner, are_alike):
@@ -149,7 +153,7 @@ class Comparison:
             yield from symptoms.of_modules(*self._modules_of(culprit), agreeing)
 
     def _modules_of(self, pair: Pair) -> tuple[Module, Module]:
-        return _module_in(self.first, pair.first.module), _module_in(self.second, pair.second.module)
+        return module_in(self.first, pair.first.module), module_in(self.second, pair.second.module)
 
     def _backward(self, passes: _Passes) -> OutputDiff:
         diff, pairs = self._forward(passes)
@@ -190,13 +194,12 @@ def _roots(passes: _Passes) -> list[dict[str, str]]:
     return list(filter(None, [larger, scalars]))
 
 
-def _module_in(model: Module, name: str) -> Module:
-    """TorchScript refuses `get_submodule`."""
-    return functools.reduce(getattr, filter(None, name.split(".")), model)
+def _own_weights(model: Module, name: str) -> int:
+    return sum(parameter.numel() for parameter in module_in(model, name).parameters(recurse=False))
 
 
 def _sizes(model: Module, name: str) -> list[int]:
-    return sorted(parameter.numel() for parameter in _module_in(model, name).parameters())
+    return sorted(parameter.numel() for parameter in module_in(model, name).parameters())
 
 
 def _row(pair: Pair, culprit: Pair | None, tensor: str | None = None) -> OutputRow:

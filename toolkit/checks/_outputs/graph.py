@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from toolkit.checks._outputs.sketch import Array, Sketch
 from toolkit.checks._outputs.ties import Ties
 
@@ -33,6 +35,7 @@ class Activation:
     parents: frozenset["Activation"] = field(repr=False)
     sketch: Sketch
     rounding: float  # the relative error that is to be expected here
+    weight_dims: int = 0  # of its module: 2 if that has a matrix, 1 if only vectors, as a norm has, or else 0
     gradients: list[Gradient] = field(default_factory=list)
     senders: list[str] = field(default_factory=list)  # for each place, the module whose code passed it there
 
@@ -42,6 +45,7 @@ class Recording:
     roots: Mapping[str, float]  # the outputs from which the backward pass starts, each with a loss scale
     ties: Ties
     leading_axes: dict[frozenset[int], int] | None  # of two sizes, the one that all passes are to put in front
+    is_padding: Tensor | None  # by row and position: those to leave out
     activations: list[Activation] = field(default_factory=list)
     outputs: dict[str, Activation] = field(default_factory=dict)
     parameters: dict[str, Gradient] = field(default_factory=dict)  # their gradients, by name
@@ -54,4 +58,4 @@ class Recording:
 
     def followed(self, roots: Mapping[str, float]) -> "Recording":
         """An empty one, for a pass that is to be compared with this."""
-        return Recording(roots, Ties(self.ties.epsilon, self.ties), self.leading_axes)
+        return Recording(roots, Ties(self.ties.epsilon, self.ties), self.leading_axes, self.is_padding)

@@ -147,7 +147,9 @@ def _by_children(first: Recording, pairs: Mapping[Activation, Pair], taken: set[
 
 
 def _are_alike(one: Activation, other: Activation) -> bool:
-    """Whether they have one shape, and are both a module's input, or both a module's output."""
+    """Whether they have one shape, are both inputs or both outputs, and are not a norm's and a projection's."""
+    if {one.weight_dims, other.weight_dims} == {1, 2}:
+        return False
     sides, other_sides = ({side for _, side, _ in activation.places} for activation in (one, other))
     return one.sketch.layout == other.sketch.layout and bool(sides & other_sides)
 

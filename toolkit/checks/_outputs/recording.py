@@ -43,6 +43,7 @@ from toolkit.checks._outputs.rounding import (
     loss_error,
     representable,
 )
+from toolkit.checks._outputs.scripts import LAYER_OPERATORS, copied_weights, hookable_modules
 from toolkit.checks._outputs.sketch import Sketch, sketch_of
 from toolkit.checks._outputs.structures import (
     as_arguments,
@@ -59,9 +60,9 @@ def record(model: Module, inputs: object, recording: Recording) -> Recording:
     return _Recorder(model, recording, None).run_on(inputs)
 
 
-def measure_rounding(recording: Recording, model: Module, inputs: object, coarsest: float) -> None:
+def measure_rounding(recording: Recording, model: Module, inputs: object, jitter: Jitter) -> None:
     """Run the model again with jitter, and raise each `rounding` to how far that moves the tensor."""
-    again = _Recorder(model, recording.followed(recording.roots), Jitter(coarsest)).run_on(inputs)
+    again = _Recorder(model, recording.followed(recording.roots), jitter).run_on(inputs)
     recording.has_overflowed |= again.has_overflowed
     twins = {place: activation for activation in again.activations for place in activation.places}
     for activation in recording.activations:
@@ -73,7 +74,7 @@ def measure_rounding(recording: Recording, model: Module, inputs: object, coarse
                 drift = gradient.sketch.distance(other.sketch) if gradient.sketch and other.sketch else 0
                 gradient.rounding = max(gradient.rounding, drift)
                 gradient.jittered_lines = other.lines
-        if not is_measured or activation.sketch.sample.size < 16:  # a few numbers, such as a loss, may agree by luck
+        if not is_measured or activation.sketch.is_tiny:  # a few numbers, such as a loss, may agree by luck
             activation.rounding = max(activation.rounding, *(parent.rounding for parent in activation.parents), 0)
         for gradient in activation.gradients:
             gradient.rounding = max(gradient.rounding, activation.rounding)
@@ -90,6 +91,7 @@ class _Recorder(Sandbox):
         self._calls: list[tuple[str, list[Gradient]]] = []  # the modules that are running
         self._counts: Counter[tuple[str, str]] = Counter()
         self._unwatched: dict[int, str] = {}  # the parameters' names, by id
+        self._scripts: set[str] = set()
         self._arrivals = itertools.count(1)
         self._epsilon = 0.0  # of the coarsest operator since a module last began or ended
 
@@ -99,18 +101,7 @@ class _Recorder(Sandbox):
 
     def _pass(self, model: Module, inputs: object) -> None:
         with modes_suspended():
-            names = {
-                self.copy(module): name
-                for name, module in self._model.named_modules()
-                if module is self._model or not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
-            }
-            if self._gradients:
-                self._unwatched = {id(self.copy(weight)): name for name, weight in self._model.named_parameters()}
-            enter, leave = self._enter, self._leave
-            for module, name in names.items():
-                if module is not model:
-                    module.register_forward_pre_hook(functools.partial(enter, name), with_kwargs=True)
-                    module.register_forward_hook(functools.partial(leave, name))
+            names = self._hook_modules(model)
         for module in model.modules():
             module.training = False  # an exported model refuses `eval()`
         with torch.set_grad_enabled(self._gradients):
@@ -139,6 +130,25 @@ class _Recorder(Sandbox):
             if terms:
                 self._calls.append((names[model], []))  # as the caller of what checkpointing runs again
                 self.backward(terms)
+
+    def _hook_modules(self, model: Module) -> dict[Module, str]:
+        """Prepare the copy. Returns the names of its modules."""
+        names: dict[Module, str] = {}
+        in_scripts: dict[int, Tensor] = {}
+        for name, module in hookable_modules(self._model).items():
+            names[self.copy(module)] = name
+            if isinstance(module, torch.jit.ScriptModule):
+                self._scripts.add(name)
+                in_scripts |= copied_weights(module, self.copy(module))
+        for weight in in_scripts.values():
+            weight.requires_grad_(self._gradients and weight.is_floating_point())
+        for name, weight in self._model.named_parameters() if self._gradients else ():
+            self._unwatched[id(in_scripts[id(weight)] if id(weight) in in_scripts else self.copy(weight))] = name
+        for module, name in names.items():
+            if module is not model:  # a script's own methods refuse, though a call from Python runs its hooks
+                Module.register_forward_pre_hook(module, functools.partial(self._enter, name), with_kwargs=True)
+                Module.register_forward_hook(module, functools.partial(self._leave, name))
+        return names
 
     def _note_other_output(self, key: str, value: object, module: str, latest: frozenset[Activation]) -> None:
         """Floats outside a tensor have no known origin, so they get the model's precision and its `latest` tensors."""
@@ -193,7 +203,11 @@ class _Recorder(Sandbox):
         if schema.name in ADJUSTED_OPERATORS:
             epsilon, has_jitter = self._ties.epsilon, self._jitter is not None
             return run_adjusted(super()._execute, operator, args, kwargs, epsilon=epsilon, has_jitter=has_jitter)
-        return super()._execute(operator, args, kwargs)
+        result = super()._execute(operator, args, kwargs)
+        is_in_script = self._calls and self._calls[-1][0] in self._scripts
+        if self._jitter and is_in_script and schema.name in LAYER_OPERATORS and isinstance(result, Tensor):
+            return self._jitter(result, epsilon_of(schema.name, result)) if is_rounded(result) else result
+        return result
 
     def _on_result(self, schema: Schema, tensor: Tensor, storage: int, read: list[int]) -> None:
         if not (storage and tensor.numel()):
@@ -268,6 +282,8 @@ class _Recorder(Sandbox):
                     self._makers.setdefault(storage_of(tensor), name)
                     continue
                 activation = self._note(tensor, name, name, "output")
+                if len(activation.places) == 1 and not self._jitter:
+                    activation.weight_dims = _weight_dims(module)
                 if self._calls:  # it is handed on, so the next caller's code makes its gradient
                     _credit_gradient(activation, self._calls[-1][0])
                     for gradient in gradients if args and tensor is args[0] else ():  # as from a dropout that is off
@@ -298,6 +314,8 @@ class _Recorder(Sandbox):
             first, second, _ = tensor.shape
             is_swapped = leading.setdefault(frozenset((first, second)), first) != first
             tensor = tensor.transpose(0, 1) if is_swapped else tensor
+        if (is_padding := self._recording.is_padding) is not None:
+            tensor = _without_padding(tensor, is_padding)
         return sketch_of(tensor, keeps_sample=not self._jitter)  # that pass only measures distances
 
     def _note(self, tensor: Tensor, maker: str, module: str, side: str) -> Activation:
@@ -335,7 +353,7 @@ class _Recorder(Sandbox):
                 yield self._watch(parameter, gradient)
 
     def _watch(self, tensor: Tensor, gradient: Gradient) -> Gradient:
-        is_parameter = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+        is_parameter = gradient.caller is not None and tensor.is_floating_point()
 
         def arrive(value: Tensor | None) -> None:
             if value is not None:
@@ -354,6 +372,18 @@ def _credit_gradient(output: Activation, module: str) -> None:
     for gradient in output.gradients:
         if gradient.place[1] == "output":
             gradient.module = module
+
+
+def _weight_dims(module: Module) -> int:
+    return 2 if any(weight.ndim > 1 for weight in module.parameters()) else int(any(True for _ in module.parameters()))
+
+
+def _without_padding(tensor: Tensor, is_padding: Tensor) -> Tensor:
+    """With zeros at the padded positions, if it has a row of features for each position."""
+    for rows in is_padding, is_padding.T, is_padding.flatten():
+        if tensor.shape[:-1] == rows.shape:
+            return tensor.masked_fill(rows[..., None].to(tensor.device), 0)
+    return tensor
 
 
 def _along_a_direction(tensor: Tensor, seed: int) -> Tensor:

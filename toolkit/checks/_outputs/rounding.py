@@ -21,9 +21,9 @@ _TF32_EPSILON = 2.0**-10
 class Jitter:
     """Multiplies each element by a random number within about `epsilon` of 1. Masks and infinities stay exact."""
 
-    def __init__(self, coarsest: float) -> None:
+    def __init__(self, coarsest: float, seed: int) -> None:
         self._coarsest = coarsest  # a larger epsilon is that of a cast, which is to show as a difference
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
 
     @functools.cached_property
     def _noise(self) -> Tensor:

@@ -41,6 +41,10 @@ class Sketch:
     def is_all_nan(self) -> bool:
         return not self.is_finite and bool((self.sample == _NAN_CODE).all()) and not np.ptp(self.squares)
 
+    @property
+    def is_tiny(self) -> bool:
+        return math.prod(self.layout) < 16
+
     @functools.cached_property
     def weights(self) -> Array:
         """Of each row. Without them, the huge activations of a language model's first token would hide all others."""

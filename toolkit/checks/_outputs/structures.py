@@ -1,6 +1,7 @@
 """Taking apart what a model is given, and what its modules return."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -12,6 +13,11 @@ from torch.nn import Module
 from toolkit._backends.torch.dispatch import Args, Kwargs
 
 _PARTS_OF_DISTRIBUTIONS = ("base_dist", "transforms", "mixture_distribution", "component_distribution")
+
+
+def module_in(model: Module, name: str) -> Module:
+    """TorchScript refuses `get_submodule`."""
+    return functools.reduce(getattr, filter(None, name.split(".")), model)
 
 
 def as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:
@@ -29,6 +35,12 @@ def _takes(model: Module, args: Args, kwargs: Mapping[str, object]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def padding_in(inputs: object) -> Tensor | None:
+    """Which positions of each row are padding, by the `attention_mask`, if some are."""
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    return mask == 0 if isinstance(mask, Tensor) and mask.ndim == 2 and mask.any() and not mask.all() else None
 
 
 def dtype_and_device(model: Module, tensor: Tensor) -> tuple[torch.dtype, torch.device]:

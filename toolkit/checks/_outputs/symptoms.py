@@ -1,7 +1,7 @@
 """What a difference looks like. An explanation is given only if it accounts for nearly all of the difference."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from toolkit.checks._outputs.pairing import DIFFERS
 from toolkit.checks._outputs.sketch import Array, Sketch, matched_features, relative_error, sketch_of
+from toolkit.checks._outputs.structures import padding_in
 
 
 def of_values(
@@ -102,9 +103,9 @@ def _positions(first: Sketch, second: Sketch, rounding: float, inputs: object) -
     differs = errors > 2 * DIFFERS * rounding
     if not differs.any() or differs.all() or errors[differs].mean() < 10 * errors[~differs].mean():
         return None
-    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-    if isinstance(mask, Tensor) and mask.shape == differs.shape:
-        is_real = mask.bool().numpy(force=True)
+    is_padding = padding_in(inputs)
+    if is_padding is not None and is_padding.shape == differs.shape:
+        is_real = ~is_padding.numpy(force=True)
         if not differs[is_real].any():
             return "only padded positions differ"
         if not differs[is_real.all(1)].any() and is_real.all(1).any():
