@@ -35,7 +35,7 @@ class Activation:
     parents: frozenset["Activation"] = field(repr=False)
     sketch: Sketch
     rounding: float  # the relative error that is to be expected here
-    weight_dims: int = 0  # of its module: 2 if that has a matrix, 1 if only vectors, as a norm has, or else 0
+    weight_dims: int = 0  # of its module, which tell a projection from a norm
     gradients: list[Gradient] = field(default_factory=list)
     senders: list[str] = field(default_factory=list)  # for each place, the module whose code passed it there
 

@@ -51,6 +51,8 @@ from toolkit.checks._outputs.structures import (
     named_outputs,
     needs_float64,
     tensors_returned,
+    weight_dims,
+    without_padding,
 )
 from toolkit.checks._outputs.ties import RANKING_OPERATORS
 
@@ -283,7 +285,7 @@ class _Recorder(Sandbox):
                     continue
                 activation = self._note(tensor, name, name, "output")
                 if len(activation.places) == 1 and not self._jitter:
-                    activation.weight_dims = _weight_dims(module)
+                    activation.weight_dims = weight_dims(module)
                 if self._calls:  # it is handed on, so the next caller's code makes its gradient
                     _credit_gradient(activation, self._calls[-1][0])
                     for gradient in gradients if args and tensor is args[0] else ():  # as from a dropout that is off
@@ -315,7 +317,7 @@ class _Recorder(Sandbox):
             is_swapped = leading.setdefault(frozenset((first, second)), first) != first
             tensor = tensor.transpose(0, 1) if is_swapped else tensor
         if (is_padding := self._recording.is_padding) is not None:
-            tensor = _without_padding(tensor, is_padding)
+            tensor = without_padding(tensor, is_padding)
         return sketch_of(tensor, keeps_sample=not self._jitter)  # that pass only measures distances
 
     def _note(self, tensor: Tensor, maker: str, module: str, side: str) -> Activation:
@@ -372,18 +374,6 @@ def _credit_gradient(output: Activation, module: str) -> None:
     for gradient in output.gradients:
         if gradient.place[1] == "output":
             gradient.module = module
-
-
-def _weight_dims(module: Module) -> int:
-    return 2 if any(weight.ndim > 1 for weight in module.parameters()) else int(any(True for _ in module.parameters()))
-
-
-def _without_padding(tensor: Tensor, is_padding: Tensor) -> Tensor:
-    """With zeros at the padded positions, if it has a row of features for each position."""
-    for rows in is_padding, is_padding.T, is_padding.flatten():
-        if tensor.shape[:-1] == rows.shape:
-            return tensor.masked_fill(rows[..., None].to(tensor.device), 0)
-    return tensor
 
 
 def _along_a_direction(tensor: Tensor, seed: int) -> Tensor:

@@ -20,6 +20,13 @@ def module_in(model: Module, name: str) -> Module:
     return functools.reduce(getattr, filter(None, name.split(".")), model)
 
 
+def weight_dims(module: Module) -> int:
+    """2 if it has a matrix, 1 if it has only vectors, as a norm does, and 0 if it has no weights."""
+    if any(weight.ndim > 1 for weight in module.parameters()):
+        return 2
+    return 0 if next(module.parameters(), None) is None else 1
+
+
 def as_arguments(model: Module, inputs: object) -> tuple[Args, Kwargs]:
     if isinstance(inputs, Mapping):
         is_misnamed = len(inputs) == 1 and not _takes(model, (), inputs)  # a port may call its only argument otherwise
@@ -41,6 +48,14 @@ def padding_in(inputs: object) -> Tensor | None:
     """Which positions of each row are padding, by the `attention_mask`, if some are."""
     mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
     return mask == 0 if isinstance(mask, Tensor) and mask.ndim == 2 and mask.any() and not mask.all() else None
+
+
+def without_padding(tensor: Tensor, is_padding: Tensor) -> Tensor:
+    """With zeros at the padded positions, if it has a row of features for each position."""
+    for rows in is_padding, is_padding.T, is_padding.flatten():
+        if tensor.shape[:-1] == rows.shape:
+            return tensor.masked_fill(rows[..., None].to(tensor.device), 0)
+    return tensor
 
 
 def dtype_and_device(model: Module, tensor: Tensor) -> tuple[torch.dtype, torch.device]:
