@@ -13,8 +13,8 @@ one only hands its input on, through a node of its own, so that autograd still v
 
 Anything that shows that a skipped layer would have done something else raises `CannotFoldError`, and the step is then
 traced again with every layer: the layer reads its index, or gets other arguments, or leaves a value on itself; the
-model uses a by-product such as attention weights, or calls some layers more often than others; or
- the repeated allocations do not balance.
+model uses a by-product such as attention weights, or calls some layers more often than others; or the repeated
+allocations do not balance.
 """
 
 import contextlib

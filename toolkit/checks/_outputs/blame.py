@@ -14,7 +14,7 @@ _GROSS = 10 * DIFFERS
 _BEYOND_DOUBT = 300.0
 
 _OTHER_VALUES = 0.5  # a relative error
-_MOST_FUSED = 16  # activations of the first model, where the second has one
+_LONGEST_FUSED = 16  # activations of the first model, where the second has one
 
 
 def is_borderline(outputs: Iterable[Pair], culprit: Pair | None, *, has_same_operators: bool) -> bool:
@@ -86,11 +86,7 @@ def _cancelled_on_the_way(reached: set[Activation], pairs: Mapping[Activation, P
     agreeing = [
         one for one, pair in pairs.items() if 0 < pair.ratio <= AGREES and all(map(surely_differs, one.parents))
     ]
-    stack, cancelled = list(agreeing), set(agreeing)
-    while stack:
-        parents = stack.pop().parents - cancelled
-        cancelled |= parents
-        stack += parents
+    cancelled = _with_ancestors(agreeing)
     leaking = {parent for one in reached - cancelled for parent in one.parents}
     harmless = cancelled - leaking
     return harmless | {one for one in cancelled if any(map(surely_differs, one.parents & harmless))}
@@ -118,7 +114,7 @@ def end_of_fused(
     is_output = culprit.second.places[0][1] == "output"
     if not is_output or culprit.features is not None or weights(culprit.first.module) >= fused:
         return None
-    for one in first.activations[culprit.first.index :][: _MOST_FUSED if culprit.error > _OTHER_VALUES else 1]:
+    for one in first.activations[culprit.first.index :][: _LONGEST_FUSED if culprit.error > _OTHER_VALUES else 1]:
         between = _made_since(one, lambda parent: parent in pairs and pairs[parent].ratio <= DIFFERS)
         if culprit.first in between and sum(map(weights, {each.module for each in between})) == fused:
             pair = pair_of(one, culprit.second)
@@ -128,9 +124,15 @@ def end_of_fused(
 
 def _made_since(last: Activation, is_known: Callable[[Activation], bool]) -> set[Activation]:
     """`last` and what it was computed from, back to the tensors that are known or are the model's inputs."""
-    found, stack = {last}, [last]
+    return _with_ancestors([last], stops_at=lambda one: not one.parents or is_known(one))
+
+
+def _with_ancestors(
+    lasts: list[Activation], stops_at: Callable[[Activation], bool] = lambda one: False
+) -> set[Activation]:
+    found, stack = set(lasts), list(lasts)
     while stack:
-        parents = {one for one in stack.pop().parents if one.parents and not is_known(one)} - found
+        parents = {one for one in stack.pop().parents - found if not stops_at(one)}
         found |= parents
         stack += parents
     return found

@@ -18,7 +18,6 @@ from toolkit.checks._outputs.pairing import DIFFERS, Pair, by_place, pair_activa
 from toolkit.checks._outputs.recording import measure_rounding, record
 from toolkit.checks._outputs.result import OutputDiff, OutputRow, Status
 from toolkit.checks._outputs.rounding import Jitter
-from toolkit.checks._outputs.structures import module_in
 from toolkit.checks._outputs.ties import Ties
 
 _LOSS_SCALE = 4096.0
@@ -153,7 +152,7 @@ class Comparison:
             yield from symptoms.of_modules(*self._modules_of(culprit), agreeing)
 
     def _modules_of(self, pair: Pair) -> tuple[Module, Module]:
-        return module_in(self.first, pair.first.module), module_in(self.second, pair.second.module)
+        return _module_in(self.first, pair.first.module), _module_in(self.second, pair.second.module)
 
     def _backward(self, passes: _Passes) -> OutputDiff:
         diff, pairs = self._forward(passes)
@@ -194,12 +193,17 @@ def _roots(passes: _Passes) -> list[dict[str, str]]:
     return list(filter(None, [larger, scalars]))
 
 
+def _module_in(model: Module, name: str) -> Module:
+    """TorchScript refuses `get_submodule`."""
+    return functools.reduce(getattr, filter(None, name.split(".")), model)
+
+
 def _own_weights(model: Module, name: str) -> int:
-    return sum(parameter.numel() for parameter in module_in(model, name).parameters(recurse=False))
+    return sum(parameter.numel() for parameter in _module_in(model, name).parameters(recurse=False))
 
 
 def _sizes(model: Module, name: str) -> list[int]:
-    return sorted(parameter.numel() for parameter in module_in(model, name).parameters())
+    return sorted(parameter.numel() for parameter in _module_in(model, name).parameters())
 
 
 def _row(pair: Pair, culprit: Pair | None, tensor: str | None = None) -> OutputRow:

@@ -4,18 +4,17 @@ from torch import Tensor
 from torch.jit import ScriptModule
 from torch.nn import Module
 
-from toolkit.checks._outputs.structures import module_in
-
 # With no hooks to do it in, jitter is added to the results of these.
 LAYER_OPERATORS = {"aten.embedding", "aten.mm", "aten.addmm", "aten.convolution"}
 
 
 def hookable_modules(model: Module) -> dict[str, Module]:
     """By name: all but those inside a script."""
+    modules = dict(model.named_modules())
     return {
         name: module
-        for name, module in model.named_modules()
-        if not (name and isinstance(module_in(model, name.rpartition(".")[0]), ScriptModule))
+        for name, module in modules.items()
+        if not (name and isinstance(modules[name.rpartition(".")[0]], ScriptModule))
     }
 
 

@@ -1,7 +1,6 @@
 """Taking apart what a model is given, and what its modules return."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -13,11 +12,6 @@ from torch.nn import Module
 from toolkit._backends.torch.dispatch import Args, Kwargs
 
 _PARTS_OF_DISTRIBUTIONS = ("base_dist", "transforms", "mixture_distribution", "component_distribution")
-
-
-def module_in(model: Module, name: str) -> Module:
-    """TorchScript refuses `get_submodule`."""
-    return functools.reduce(getattr, filter(None, name.split(".")), model)
 
 
 def weight_dims(module: Module) -> int:
