@@ -194,6 +194,16 @@ def test_params_gives_the_model_apart_from_its_optimizer(run, tmp_path):
     assert json.loads(run("params", tmp_path, "--json")[1])["parameters"] == LLAMA_PARAMETERS
 
 
+@pytest.mark.parametrize("key", ["rng", "rng_state", "torch_rng", "cpu_rng_state"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_params_leaves_out_the_random_state(run, tmp_path, key, is_nested):
+    state = torch.get_rng_state()
+    saved = {"model": torch.nn.Linear(8, 8).state_dict(), key: {"cpu": state} if is_nested else state}
+    torch.save(saved, tmp_path / "last.pt")
+    found = json.loads(run("params", tmp_path, "--json")[1])
+    assert (found["parameters"], found["training_state"]) == (72, {key: state.numel()})
+
+
 def test_diff_renames_tolerates_and_looks_inside(run, tmp_path):
     weights = {"model": {"old.w": torch.zeros(2)}, "ema": {"old.w": torch.ones(2)}}
     torch.save(weights, first := tmp_path / "a.pt")

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> Answer:
 def _from_headers(headers: Mapping[str, hub.TensorHeader], args: argparse.Namespace) -> Answer:
     training_state = dict(params.count_parameters(headers).training_state)
     prefixes = tuple(f"{group}." for group in training_state)
-    model = {name: header for name, header in headers.items() if not name.startswith(prefixes)}
+    model = {name: header for name, header in headers.items() if not f"{name}.".startswith(prefixes)}
     table, root = params.display_parameters(model, args.depth)
     lines = [table, "This counts stored tensors: saved buffers are in it, and packed weights as packed."]
     lines += [printable(f"Not counted: {size:,} values of {group}") for group, size in training_state.items()]
